@@ -1,0 +1,192 @@
+//! The client: one method for each RPC, with deadlines and retries.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::{Response, Status, transport::Channel};
+
+use crate::{
+    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Endpoint, Error, Pool, Reason,
+    ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest,
+    proto::{self, ipam_service_client::IpamServiceClient},
+    wire::{self, Decode, Encode, required},
+};
+
+pub(crate) type Stub = IpamServiceClient<Channel>;
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
+
+/// A handle to a server. Clones share one connection, which is made on first use and remade after a failure.
+///
+/// While the server is unavailable, a call is retried with backoff until its deadline. A change to a pool
+/// is retried only if it cannot have been applied, since a repeat would report a misleading error.
+#[derive(Debug, Clone)]
+pub struct Client {
+    pub(crate) stub: Stub,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) validate_only: bool,
+    deadline: Duration,
+    retries: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Retry {
+    Always,
+    IfNotDelivered,
+}
+
+impl Client {
+    /// A client with a deadline of 10 seconds.
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn new(endpoint: Endpoint) -> Self {
+        let stub = Stub::new(endpoint.channel());
+        Self { stub, endpoint, validate_only: false, deadline: DEFAULT_DEADLINE, retries: true }
+    }
+
+    /// Sets the time allowed for one call or one page of a list, retries included.
+    #[must_use]
+    pub fn with_deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Fails at the first sign that the server is unavailable.
+    #[must_use]
+    pub fn without_retries(self) -> Self {
+        Self { retries: false, ..self }
+    }
+
+    /// Has changes checked and answered, but not made.
+    #[must_use]
+    pub fn validate_only(self, validate_only: bool) -> Self {
+        Self { validate_only, ..self }
+    }
+
+    /// The server that this client calls.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Creates a pool, from a [`PoolSpec`](crate::PoolSpec) or a [`CreatePoolRequest`].
+    pub async fn create_pool(&self, request: impl Into<CreatePoolRequest>) -> Result<SavedPool, Error> {
+        let request = proto::CreatePoolRequest { validate_only: self.validate_only, ..request.into().encode() };
+        let reply = call!(self, Retry::IfNotDelivered, create_pool, request)?;
+        Ok(SavedPool { pool: required("pool", reply.pool)?.decode(&reply.epoch)?, warnings: reply.warnings })
+    }
+
+    /// A pool with its usage, or `None` if there is no such pool.
+    pub async fn get_pool(&self, space: &str, name: &str) -> Result<Option<Pool>, Error> {
+        let request = proto::GetPoolRequest { space: space.to_owned(), name: name.to_owned() };
+        match call!(self, Retry::Always, get_pool, request) {
+            Ok(reply) => Ok(Some(required("pool", reply.pool)?.decode(&reply.epoch)?)),
+            Err(error) if error.reason() == Reason::PoolNotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Changes a pool. What is held stays held.
+    pub async fn update_pool(&self, request: UpdatePoolRequest) -> Result<SavedPool, Error> {
+        let request = proto::UpdatePoolRequest { validate_only: self.validate_only, ..request.encode() };
+        let reply = call!(self, Retry::IfNotDelivered, update_pool, request)?;
+        Ok(SavedPool { pool: required("pool", reply.pool)?.decode(&reply.epoch)?, warnings: reply.warnings })
+    }
+
+    /// Deletes an empty pool; with a `revision`, only if it is still at that one.
+    pub async fn delete_pool(&self, space: &str, name: &str, revision: Option<&Revision>) -> Result<(), Error> {
+        let (revision, epoch) = wire::encode_precondition(revision);
+        let (space, name) = (space.to_owned(), name.to_owned());
+        let request = proto::DeletePoolRequest { space, name, revision, epoch, validate_only: self.validate_only };
+        call!(self, Retry::IfNotDelivered, delete_pool, request).map(drop)
+    }
+
+    /// Grants blocks, or returns those that the owner already holds.
+    pub async fn allocate(&self, request: AllocateRequest) -> Result<Allocation, Error> {
+        let request = proto::AllocateRequest { validate_only: self.validate_only, ..request.encode() };
+        let reply = call!(self, Retry::Always, allocate, request)?;
+        Ok(required("allocation", reply.allocation)?.decode(&reply.epoch)?)
+    }
+
+    /// Records blocks that are already in use.
+    pub async fn adopt(&self, request: AdoptRequest) -> Result<Adopted, Error> {
+        let request = proto::AdoptRequest { validate_only: self.validate_only, ..request.encode() };
+        Ok(call!(self, Retry::Always, adopt, request)?.try_into()?)
+    }
+
+    /// Frees an owner's blocks.
+    pub async fn release(&self, request: ReleaseRequest) -> Result<ReleaseOutcome, Error> {
+        // Without a precondition, a repeat could free a grant made since the first try.
+        let guarded = request.uid.is_some() || request.revision.is_some();
+        let retry = if guarded { Retry::Always } else { Retry::IfNotDelivered };
+        let request = proto::ReleaseRequest { validate_only: self.validate_only, ..request.encode() };
+        Ok(call!(self, retry, release, request)?.try_into()?)
+    }
+
+    /// What an owner holds, or `None` if nothing.
+    pub async fn get_allocation(&self, space: &str, owner: &str) -> Result<Option<Allocation>, Error> {
+        let request = proto::GetAllocationRequest { space: space.to_owned(), owner: owner.to_owned() };
+        match call!(self, Retry::Always, get_allocation, request) {
+            Ok(reply) => Ok(Some(required("allocation", reply.allocation)?.decode(&reply.epoch)?)),
+            Err(error) if error.reason() == Reason::AllocationNotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(crate) async fn with_retries<T, F>(&self, retry: Retry, attempt: impl Fn(Stub) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        const LONGEST_DEADLINE: Duration = Duration::from_secs(365 * 86_400);
+        let deadline = Instant::now() + self.deadline.min(LONGEST_DEADLINE);
+        let mut pauses = backoff();
+        // An early try that may have been applied must not be hidden by a later one that was not.
+        let mut in_doubt = None;
+        loop {
+            let error = match timeout_at(deadline, attempt(self.stub.clone())).await {
+                Ok(Ok(reply)) => return Ok(reply.into_inner()),
+                Ok(Err(status)) => self.error(&status),
+                Err(_) => return Err(Error::timed_out(&self.endpoint, self.deadline)),
+            };
+            if !(error.was_not_delivered() || (retry == Retry::Always && error.is_unavailable())) {
+                return Err(error);
+            }
+            if !error.was_not_delivered() {
+                in_doubt = Some(error.clone());
+            }
+            match pauses.next() {
+                Some(pause) if self.retries && Instant::now() + pause < deadline => sleep(pause).await,
+                _ => return Err(in_doubt.unwrap_or(error)),
+            }
+        }
+    }
+
+    pub(crate) fn error(&self, status: &Status) -> Error {
+        Error::from_status(status, &self.endpoint)
+    }
+}
+
+/// Endless pauses, from 20 ms up to about a second.
+pub(crate) fn backoff() -> impl Iterator<Item = Duration> {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(20))
+        .with_max_delay(Duration::from_millis(640))
+        .with_jitter()
+        .without_max_times()
+        .build()
+}
+
+/// Calls one RPC through [`Client::with_retries`].
+macro_rules! call {
+    ($client:expr, $retry:expr, $method:ident, $request:expr) => {
+        $client
+            .with_retries($retry, |mut stub| {
+                let request = $request.clone();
+                async move { stub.$method(request).await }
+            })
+            .await
+    };
+}
+
+pub(crate) use call;

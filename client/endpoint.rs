@@ -1,0 +1,106 @@
+//! Where a server is.
+
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+
+use http::{Uri, uri::Authority};
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tonic::transport::Channel;
+
+use crate::text::{excerpt, serde_as_text};
+
+const DEFAULT_PORT: u16 = 7431;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A server that vanishes without closing the connection is noticed after twice this.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+/// A server's address: `http://HOST[:PORT]`, `HOST[:PORT]` or `unix:PATH`. The port defaults to 7431.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Endpoint(Transport);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Transport {
+    Tcp(Uri),
+    Unix(PathBuf),
+}
+
+/// Why some text is not a server's address.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a server address; write http://HOST:PORT or unix:PATH")]
+pub struct EndpointError(String);
+
+impl Endpoint {
+    /// Connects on first use, and again after any failure.
+    pub(crate) fn channel(&self) -> Channel {
+        let settings = |uri: Uri| {
+            Channel::builder(uri)
+                .connect_timeout(CONNECT_TIMEOUT)
+                .http2_keep_alive_interval(KEEP_ALIVE)
+                .keep_alive_timeout(KEEP_ALIVE)
+        };
+        match self.0.clone() {
+            Transport::Tcp(uri) => settings(uri).connect_lazy(),
+            Transport::Unix(path) => {
+                let connect = tower::service_fn(move |_: Uri| {
+                    let path = path.clone();
+                    async move { UnixStream::connect(path).await.map(TokioIo::new) }
+                });
+                settings(Uri::from_static("http://localhost")).connect_with_connector_lazy(connect)
+            }
+        }
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = EndpointError;
+
+    fn from_str(text: &str) -> Result<Self, EndpointError> {
+        let text = text.trim();
+        let transport = match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
+            Some(path) => (!path.is_empty()).then(|| Transport::Unix(path.into())),
+            None => tcp_uri(text.strip_prefix("http://").unwrap_or(text)).map(Transport::Tcp),
+        };
+        transport.map(Self).ok_or_else(|| EndpointError(excerpt(text)))
+    }
+}
+
+fn tcp_uri(text: &str) -> Option<Uri> {
+    let authority: Authority = text.strip_suffix('/').unwrap_or(text).parse().ok()?;
+    let host = Some(authority.host()).filter(|host| !host.is_empty())?;
+    let port = match authority.as_str().strip_prefix(host)? {
+        "" => DEFAULT_PORT,
+        _ => authority.port_u16()?,
+    };
+    format!("http://{host}:{port}").parse().ok()
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Transport::Tcp(uri) => f.write_str(uri.to_string().trim_end_matches('/')),
+            Transport::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+serde_as_text!(Endpoint);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_spellings_are_understood() {
+        for (typed, meaning) in [
+            ("127.0.0.1:9", "http://127.0.0.1:9"),
+            ("http://[::1]/", "http://[::1]:7431"),
+            ("unix:///run/a.sock", "unix:/run/a.sock"),
+            ("unix:a.sock", "unix:a.sock"),
+        ] {
+            assert_eq!(typed.parse::<Endpoint>().unwrap().to_string(), meaning);
+        }
+        for typed in ["", "unix:", "ftp://host", "host:99999", "host/path", ":7431", "/run/a.sock"] {
+            assert!(typed.parse::<Endpoint>().is_err(), "{typed}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Events and filters on the wire.
+
+use std::sync::Arc;
+
+use super::*;
+use crate::{Change, Event, EventKind, Filter};
+
+impl Encode for Event {
+    type Message = proto::Event;
+
+    fn encode(&self) -> proto::Event {
+        let kind = match self.kind {
+            EventKind::PoolCreated => proto::EventType::PoolCreated,
+            EventKind::PoolUpdated => proto::EventType::PoolUpdated,
+            EventKind::PoolDeleted => proto::EventType::PoolDeleted,
+            EventKind::Allocated => proto::EventType::Allocated,
+            EventKind::Adopted => proto::EventType::Adopted,
+            EventKind::Released => proto::EventType::Released,
+        };
+        proto::Event {
+            revision: self.revision.number(),
+            time: Some(self.time.into()),
+            caller: self.caller.clone(),
+            r#type: kind.into(),
+            allocation: self.allocation.as_ref().map(|change| change.subject().encode()),
+            previous_allocation: self.allocation.as_ref().and_then(Change::replaced).map(|before| before.encode()),
+            pool: self.pool.as_ref().map(|change| change.subject().encode()),
+            previous_pool: self.pool.as_ref().and_then(Change::replaced).map(|before| before.encode()),
+        }
+    }
+}
+
+impl Decode for proto::Event {
+    type Value = Event;
+
+    fn decode(self, epoch: &str) -> Result<Event, FieldError> {
+        let kind = match decode_enum("type", self.r#type)? {
+            proto::EventType::PoolCreated => EventKind::PoolCreated,
+            proto::EventType::PoolUpdated => EventKind::PoolUpdated,
+            proto::EventType::PoolDeleted => EventKind::PoolDeleted,
+            proto::EventType::Allocated => EventKind::Allocated,
+            proto::EventType::Adopted => EventKind::Adopted,
+            proto::EventType::Released => EventKind::Released,
+            proto::EventType::Unspecified => return required("type", None),
+        };
+        Ok(Event {
+            revision: Revision::new(epoch, self.revision),
+            time: required("time", decode_time("time", self.time)?)?,
+            caller: self.caller,
+            kind,
+            allocation: change(kind, self.allocation, self.previous_allocation, |message| message.decode(epoch))?,
+            pool: change(kind, self.pool, self.previous_pool, |message| message.decode(epoch))?,
+        })
+    }
+}
+
+/// Rebuilds a change from its subject and what that replaced.
+pub fn change<M, T, E>(
+    kind: EventKind,
+    subject: Option<M>,
+    replaced: Option<M>,
+    decode: impl Fn(M) -> Result<T, E>,
+) -> Result<Option<Change<T>>, E> {
+    let Some(subject) = subject else { return Ok(None) };
+    let subject = Arc::new(decode(subject)?);
+    Ok(Some(match kind {
+        EventKind::Released | EventKind::PoolDeleted => Change::Removed(subject),
+        _ => Change::replacing(replaced.map(decode).transpose()?.map(Arc::new), subject),
+    }))
+}
+
+impl From<&Filter> for proto::WatchRequest {
+    fn from(filter: &Filter) -> Self {
+        Self {
+            space: string(filter.space.as_ref()),
+            all_spaces: filter.space.is_none(),
+            pool: string(filter.pool.as_ref()),
+            owner: string(filter.owner.as_ref()),
+            owner_prefix: string(filter.owner_prefix.as_ref()),
+            selector: filter.selector.to_string(),
+            address: string(filter.address),
+            ..Self::default()
+        }
+    }
+}
+
+impl TryFrom<&proto::WatchRequest> for Filter {
+    type Error = FieldError;
+
+    fn try_from(request: &proto::WatchRequest) -> Result<Self, FieldError> {
+        if request.all_spaces && given(&request.space).is_some() {
+            return Err(FieldError::new("space", "cannot be given with all_spaces"));
+        }
+        Ok(Self {
+            space: (!request.all_spaces).then(|| decode_space(&request.space)),
+            pool: given(&request.pool),
+            owner: given(&request.owner),
+            owner_prefix: given(&request.owner_prefix),
+            selector: parse("selector", &request.selector)?,
+            address: parse_given("address", &request.address, Cidr::parse_block)?,
+        })
+    }
+}

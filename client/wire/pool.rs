@@ -1,0 +1,210 @@
+//! Pools on the wire.
+
+use std::time::Duration;
+
+use super::*;
+use crate::{
+    Count, CreatePoolRequest, Management, Pool, PoolKind, PoolSpec, Strategy, UpdatePoolRequest, Usage, parse_address,
+};
+
+pub(super) fn encode_kind(kind: Option<PoolKind>) -> i32 {
+    i32::from(match kind {
+        None => proto::PoolKind::Unspecified,
+        Some(PoolKind::Blocks) => proto::PoolKind::Blocks,
+        Some(PoolKind::Addresses) => proto::PoolKind::Addresses,
+    })
+}
+
+pub(super) fn decode_kind(field: &'static str, number: i32) -> Result<Option<PoolKind>, FieldError> {
+    Ok(match decode_enum(field, number)? {
+        proto::PoolKind::Unspecified => None,
+        proto::PoolKind::Blocks => Some(PoolKind::Blocks),
+        proto::PoolKind::Addresses => Some(PoolKind::Addresses),
+    })
+}
+
+impl Encode for PoolSpec {
+    type Message = proto::Pool;
+
+    fn encode(&self) -> proto::Pool {
+        let longest = prost_types::Duration { seconds: i64::MAX, nanos: 0 };
+        proto::Pool {
+            name: self.name.clone(),
+            space: self.space.clone(),
+            kind: encode_kind(Some(self.kind)),
+            ranges: strings(&self.ranges),
+            ipv4_prefix_length: self.ipv4_prefix_length.map(Into::into),
+            ipv6_prefix_length: self.ipv6_prefix_length.map(Into::into),
+            exclusions: strings(&self.exclusions),
+            gateways: strings(&self.gateways),
+            draining_ranges: strings(&self.draining_ranges),
+            draining: self.draining,
+            paused: self.paused,
+            strategy: i32::from(match self.strategy {
+                Strategy::Rotate => proto::Strategy::Rotate,
+                Strategy::Pack => proto::Strategy::Pack,
+            }),
+            cooldown: (!self.cooldown.is_zero()).then(|| self.cooldown.try_into().unwrap_or(longest)),
+            auto_select: self.auto_select,
+            selector: self.selector.to_string(),
+            priority: self.priority,
+            parent: string(self.parent.as_ref()),
+            labels: (&self.labels).into(),
+            management: self.management.as_ref().map(|management| proto::Management {
+                manager: management.manager.clone(),
+                ranges: strings(&management.ranges),
+                exclusions: strings(&management.exclusions),
+            }),
+            revision: 0,
+            usage: Vec::new(),
+        }
+    }
+}
+
+impl TryFrom<proto::Pool> for PoolSpec {
+    type Error = FieldError;
+
+    fn try_from(pool: proto::Pool) -> Result<Self, FieldError> {
+        let length = |field, length: Option<u32>| length.map(|length| decode_length(field, length)).transpose();
+        let management = |management: proto::Management| {
+            Ok(Management {
+                manager: management.manager.trim().to_owned(),
+                ranges: parse_each("management.ranges", &management.ranges, str::parse)?,
+                exclusions: parse_each("management.exclusions", &management.exclusions, str::parse)?,
+            })
+        };
+        let cooldown = pool.cooldown.unwrap_or_default();
+        let (Ok(seconds), Ok(nanos @ ..1_000_000_000)) = (cooldown.seconds.try_into(), cooldown.nanos.try_into())
+        else {
+            return Err(FieldError::new("cooldown", "must be a duration of zero or more"));
+        };
+        Ok(Self {
+            name: pool.name.trim().to_owned(),
+            space: decode_space(&pool.space),
+            kind: decode_kind("kind", pool.kind)?.unwrap_or_default(),
+            ranges: parse_each("ranges", &pool.ranges, str::parse)?,
+            ipv4_prefix_length: length("ipv4_prefix_length", pool.ipv4_prefix_length)?,
+            ipv6_prefix_length: length("ipv6_prefix_length", pool.ipv6_prefix_length)?,
+            exclusions: parse_each("exclusions", &pool.exclusions, str::parse)?,
+            gateways: parse_each("gateways", &pool.gateways, parse_address)?,
+            draining_ranges: parse_each("draining_ranges", &pool.draining_ranges, str::parse)?,
+            draining: pool.draining,
+            paused: pool.paused,
+            strategy: match decode_enum("strategy", pool.strategy)? {
+                proto::Strategy::Unspecified | proto::Strategy::Rotate => Strategy::Rotate,
+                proto::Strategy::Pack => Strategy::Pack,
+            },
+            cooldown: Duration::new(seconds, nanos),
+            auto_select: pool.auto_select,
+            selector: parse("selector", &pool.selector)?,
+            priority: pool.priority,
+            parent: given(&pool.parent),
+            labels: pool.labels.into_iter().collect(),
+            management: pool.management.map(management).transpose()?,
+        })
+    }
+}
+
+impl Encode for Pool {
+    type Message = proto::Pool;
+
+    fn encode(&self) -> proto::Pool {
+        let usage = self.usage.iter().map(|usage| proto::Usage {
+            family: encode_family(Some(usage.family)),
+            prefix_length: usage.prefix_length.into(),
+            total: usage.total.to_string(),
+            held: usage.held,
+            free: usage.free.to_string(),
+            cooling: usage.cooling,
+            excluded: usage.excluded.to_string(),
+            delegated: usage.delegated.to_string(),
+            draining: usage.draining.to_string(),
+            largest_free_block: string(usage.largest_free_block),
+            conflicts: usage.conflicts,
+        });
+        proto::Pool { revision: self.revision.number(), usage: usage.collect(), ..self.spec.encode() }
+    }
+}
+
+impl Decode for proto::Pool {
+    type Value = Pool;
+
+    fn decode(self, epoch: &str) -> Result<Pool, FieldError> {
+        let count = |decimal: &str| required("usage", Count::parse(decimal));
+        let usage = self.usage.iter().map(|usage| {
+            Ok(Usage {
+                family: required("usage.family", decode_family("usage.family", usage.family)?)?,
+                prefix_length: decode_length("usage.prefix_length", usage.prefix_length)?,
+                total: count(&usage.total)?,
+                held: usage.held,
+                free: count(&usage.free)?,
+                cooling: usage.cooling,
+                excluded: count(&usage.excluded)?,
+                delegated: count(&usage.delegated)?,
+                draining: count(&usage.draining)?,
+                largest_free_block: parse_given("usage.largest_free_block", &usage.largest_free_block, decode_cidr)?,
+                conflicts: usage.conflicts,
+            })
+        });
+        let usage = usage.collect::<Result<_, FieldError>>()?;
+        Ok(Pool { usage, revision: Revision::new(epoch, self.revision), spec: self.try_into()? })
+    }
+}
+
+impl Encode for CreatePoolRequest {
+    type Message = proto::CreatePoolRequest;
+
+    fn encode(&self) -> Self::Message {
+        let carve = self.carve.iter().map(|&(family, length)| proto::Carve {
+            family: encode_family(Some(family)),
+            prefix_length: length.into(),
+        });
+        proto::CreatePoolRequest { pool: Some(self.spec.encode()), carve: carve.collect(), validate_only: false }
+    }
+}
+
+impl TryFrom<proto::CreatePoolRequest> for CreatePoolRequest {
+    type Error = FieldError;
+
+    fn try_from(request: proto::CreatePoolRequest) -> Result<Self, FieldError> {
+        let carve = request.carve.iter().map(|carve| {
+            let family = required("carve.family", decode_family("carve.family", carve.family)?)?;
+            Ok((family, decode_length("carve.prefix_length", carve.prefix_length)?))
+        });
+        let carve = carve.collect::<Result<_, FieldError>>()?;
+        Ok(Self { spec: required("pool", request.pool)?.try_into()?, carve })
+    }
+}
+
+impl Encode for UpdatePoolRequest {
+    type Message = proto::UpdatePoolRequest;
+
+    fn encode(&self) -> Self::Message {
+        let (revision, epoch) = encode_precondition(self.revision.as_ref());
+        proto::UpdatePoolRequest {
+            pool: Some(self.spec.encode()),
+            update_mask: Some(prost_types::FieldMask { paths: strings(&self.fields) }),
+            revision,
+            epoch,
+            allow_stranded_blocks: self.allow_stranded_blocks,
+            validate_only: false,
+        }
+    }
+}
+
+impl TryFrom<proto::UpdatePoolRequest> for UpdatePoolRequest {
+    type Error = FieldError;
+
+    fn try_from(request: proto::UpdatePoolRequest) -> Result<Self, FieldError> {
+        let paths = request.update_mask.unwrap_or_default().paths;
+        if paths.is_empty() {
+            return Err(FieldError::new("update_mask", "is required; name the fields to replace, such as \"ranges\""));
+        }
+        Ok(Self {
+            spec: required("pool", request.pool)?.try_into()?,
+            fields: parse_each("update_mask", &paths, str::parse)?,
+            revision: decode_precondition(request.revision, &request.epoch),
+            allow_stranded_blocks: request.allow_stranded_blocks,
+        })
+    }
+}

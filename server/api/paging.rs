@@ -1,0 +1,104 @@
+//! Pages and their tokens.
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use cidrd::Revision;
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+use crate::ledger::{OwnerKey, Refusal, limits};
+
+const DEFAULT_PAGE_SIZE: usize = 500;
+const MAX_PAGE_SIZE: usize = 10_000;
+/// A page ends once it passes this, which keeps it under the 4 MiB that gRPC clients accept by default.
+const PAGE_BYTES: usize = 2 << 20;
+
+#[derive(Clone, PartialEq, Message)]
+struct Token {
+    #[prost(bytes, tag = "1")]
+    query_digest: Vec<u8>,
+    #[prost(string, tag = "2")]
+    epoch: String,
+    #[prost(uint64, tag = "3")]
+    revision: u64,
+    #[prost(string, tag = "4")]
+    last_space: String,
+    #[prost(string, tag = "5")]
+    last_name: String,
+    #[prost(uint64, tag = "6")]
+    last_event: u64,
+}
+
+/// The last item of a page.
+#[derive(Default)]
+pub struct Position {
+    pub key: OwnerKey,
+    pub event: u64,
+}
+
+impl Position {
+    pub fn named(space: &str, name: &str) -> Self {
+        Self { key: (space.to_owned(), name.to_owned()), event: 0 }
+    }
+}
+
+/// One page of a list, as it was asked for.
+pub struct Pager {
+    size: usize,
+    query_digest: Vec<u8>,
+    /// The revision of the first page, if this is a later one.
+    pub revision: Option<Revision>,
+    pub start: Position,
+}
+
+impl Pager {
+    /// `query` is the request without its page size and token.
+    pub fn new(page_size: i32, token: &str, query: &impl Message) -> Result<Self, Refusal> {
+        let size = usize::try_from(page_size)
+            .map_err(|_| Refusal::invalid("page_size", format!("{page_size} is negative")))?;
+        limits::at_most("page_size", size, MAX_PAGE_SIZE, "entries")?;
+        let size = if size == 0 { DEFAULT_PAGE_SIZE } else { size };
+        let query_digest = Sha256::digest(query.encode_to_vec())[..8].to_vec();
+        if token.trim().is_empty() {
+            return Ok(Self { size, query_digest, revision: None, start: Position::default() });
+        }
+        let token = URL_SAFE_NO_PAD.decode(token.trim()).ok().and_then(|bytes| Token::decode(&*bytes).ok());
+        let token = token.filter(|token| token.query_digest == query_digest).ok_or_else(|| {
+            Refusal::invalid("page_token", "is not from this list; send the last reply's token with the same filters")
+        })?;
+        let start = Position { key: (token.last_space, token.last_name), event: token.last_event };
+        Ok(Self { size, query_digest, revision: Some(Revision::new(token.epoch, token.revision)), start })
+    }
+
+    /// Takes a page from `items`. Returns it with the next page's token, which is empty after the last.
+    pub fn fill<M: Message>(
+        &self,
+        items: impl Iterator<Item = M>,
+        revision: &Revision,
+        position: impl Fn(&M) -> Position,
+    ) -> (Vec<M>, String) {
+        let mut items = items.peekable();
+        let page = take_bounded(&mut items, self.size);
+        let token = page.last().filter(|_| items.peek().is_some()).map(position).map(|Position { key, event }| Token {
+            query_digest: self.query_digest.clone(),
+            epoch: revision.epoch().to_owned(),
+            revision: revision.number(),
+            last_space: key.0,
+            last_name: key.1,
+            last_event: event,
+        });
+        (page, token.map(|token| URL_SAFE_NO_PAD.encode(token.encode_to_vec())).unwrap_or_default())
+    }
+}
+
+/// As many items as fit in one message, up to `count`.
+pub fn take_bounded<M: Message>(items: &mut impl Iterator<Item = M>, count: usize) -> Vec<M> {
+    let (mut taken, mut bytes) = (Vec::new(), 0);
+    while taken.len() < count
+        && bytes < PAGE_BYTES
+        && let Some(item) = items.next()
+    {
+        bytes += item.encoded_len();
+        taken.push(item);
+    }
+    taken
+}

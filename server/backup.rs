@@ -1,0 +1,210 @@
+//! The backup format: one JSON object a line, from a header to a checksum. `docs/backup.md` describes it.
+
+use std::{
+    collections::HashSet,
+    iter::{self, Peekable},
+    mem,
+    time::SystemTime,
+};
+
+use cidrd::{AdoptRequest, Revision, wire::excerpt};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    ledger::{Backup, Facts, Refusal, limits},
+    store::record,
+};
+
+const VERSION: u32 = 1;
+const CHUNK_BYTES: usize = 64 << 10;
+/// Above the longest line that the limits on a pool allow.
+const LINE_BYTES: usize = 2 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Line {
+    CidrdBackup(Header),
+    Pool(Box<record::Pool>),
+    Cursor(record::Cursor),
+    Allocation(record::Allocation),
+    Cooling(record::Cooling),
+    End { sha256: String },
+}
+
+/// Takes unknown fields, so that a later version's header still says which version it is.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Header {
+    version: u32,
+    epoch: String,
+    revision: u64,
+    time: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BackupError {
+    #[error("this is not a cidrd backup: it must be UTF-8 text that starts with {{\"cidrd_backup\"")]
+    NotABackup,
+    #[error(
+        "the backup has version {0}, and this cidrd reads version {VERSION}; import it with the cidrd that wrote it"
+    )]
+    Version(u32),
+    #[error("the backup is altered or cut short at line {number}: {problem}")]
+    Line { number: u64, problem: String },
+    #[error("the backup is cut short: it ends after line {0}, without its checksum")]
+    Truncated(u64),
+    #[error("the backup was altered: its checksum does not match")]
+    Altered,
+    #[error("the backup's pools are not valid: {0}")]
+    Pools(Box<Refusal>),
+}
+
+fn hex(checksum: Sha256) -> String {
+    checksum.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The chunks of a backup file.
+pub struct Exporter {
+    lines: Peekable<Box<dyn Iterator<Item = Line> + Send>>,
+    checksum: Sha256,
+}
+
+impl Exporter {
+    pub fn new(backup: Backup, now: SystemTime) -> Self {
+        let revision = backup.allocations.log.revision();
+        let time = humantime::format_rfc3339_seconds(now.max(SystemTime::UNIX_EPOCH)).to_string();
+        let header = Header { version: VERSION, epoch: revision.epoch().to_owned(), revision: revision.number(), time };
+        let lines = iter::once(Line::CidrdBackup(header))
+            .chain(backup.pools.into_iter().map(|pool| Line::Pool(Box::new((&*pool).into()))))
+            .chain(backup.cursors.into_iter().map(|cursor| Line::Cursor((&cursor).into())))
+            .chain(backup.allocations.into_allocations().map(|allocation| Line::Allocation((&*allocation).into())))
+            .chain(backup.cooling.into_iter().map(|block| Line::Cooling((&block).into())));
+        Self { lines: (Box::new(lines) as Box<dyn Iterator<Item = Line> + Send>).peekable(), checksum: Sha256::new() }
+    }
+}
+
+impl Iterator for Exporter {
+    type Item = Vec<u8>;
+
+    fn next(&mut self) -> Option<Vec<u8>> {
+        let append = |chunk: &mut Vec<u8>, line: &Line| {
+            serde_json::to_writer(&mut *chunk, line)
+                .expect("records have only string keys, and a Vec takes every write");
+            chunk.push(b'\n');
+        };
+        self.lines.peek()?;
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        while let Some(line) = self.lines.next_if(|_| chunk.len() < CHUNK_BYTES) {
+            append(&mut chunk, &line);
+        }
+        self.checksum.update(&chunk);
+        if self.lines.peek().is_none() {
+            append(&mut chunk, &Line::End { sha256: hex(mem::take(&mut self.checksum)) });
+        }
+        Some(chunk)
+    }
+}
+
+/// Reads a backup file, chunk by chunk.
+#[derive(Default)]
+pub struct Importer {
+    /// The start of a line whose end has not come yet.
+    pending: Vec<u8>,
+    line_number: u64,
+    checksum: Sha256,
+    header: Option<Header>,
+    ended: bool,
+    facts: Facts,
+}
+
+impl Importer {
+    pub fn feed(&mut self, chunk: &[u8]) -> Result<(), BackupError> {
+        for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+            self.pending.extend(piece);
+            if piece.ends_with(b"\n") || self.pending.len() > LINE_BYTES {
+                self.read_pending_line()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The facts of a restored store: a new epoch, no history, and paused pools.
+    pub fn finish(mut self, now: SystemTime) -> Result<Facts, BackupError> {
+        if !self.pending.is_empty() {
+            self.read_pending_line()?;
+        }
+        let header = self.header.ok_or(BackupError::NotABackup)?;
+        if !self.ended {
+            return Err(BackupError::Truncated(self.line_number));
+        }
+        // Revisions go on from the clock, far past any that the old store gave out after the backup.
+        // So not even a precondition that is sent without its epoch can match by chance.
+        let number = (record::unix_nanos(now) / 1000).max(header.revision.min(u64::MAX / 2) + 1);
+        let revision = Revision::new(uuid::Uuid::new_v4().to_string(), number);
+        let mut facts = self.facts;
+        facts.check_pools().map_err(|refusal| BackupError::Pools(refusal.into()))?;
+        for pool in &mut facts.pools {
+            pool.spec.paused = true;
+            pool.revision = revision.clone();
+        }
+        let mut owners = HashSet::new();
+        if let Some(twice) = facts.allocations.iter().find(|it| !owners.insert((&it.space, &it.owner))) {
+            let problem = format!("{:?} has two allocations", twice.owner);
+            return Err(BackupError::Line { number: self.line_number, problem });
+        }
+        facts.allocations.iter_mut().for_each(|allocation| allocation.revision = revision.clone());
+        Ok(Facts { revision, oldest_time: Some(now), ..facts })
+    }
+
+    fn read_pending_line(&mut self) -> Result<(), BackupError> {
+        let text = mem::take(&mut self.pending);
+        self.line_number += 1;
+        let number = self.line_number;
+        let bad_line = |problem: String| BackupError::Line { number, problem: excerpt(&problem) };
+        // What editors and transfers do to text is no alteration.
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).trim_ascii();
+        if text.is_empty() {
+            return Ok(());
+        }
+        match (serde_json::from_slice(text), &self.header) {
+            _ if self.ended => return Err(bad_line("text follows the checksum".into())),
+            (Ok(Line::CidrdBackup(header)), None) if header.version == VERSION => self.header = Some(header),
+            (Ok(Line::CidrdBackup(header)), None) => return Err(BackupError::Version(header.version)),
+            (_, None) => return Err(BackupError::NotABackup),
+            (Ok(Line::End { sha256 }), _) if sha256 == hex(self.checksum.clone()) => self.ended = true,
+            (Ok(Line::End { .. }), _) => return Err(BackupError::Altered),
+            (Ok(line), _) => self.add(line).map_err(|refusal| bad_line(refusal.to_string()))?,
+            (Err(error), _) => return Err(bad_line(error.to_string())),
+        }
+        self.checksum.update(text);
+        self.checksum.update(b"\n");
+        Ok(())
+    }
+
+    fn add(&mut self, line: Line) -> Result<(), Refusal> {
+        let facts = &mut self.facts;
+        match line {
+            Line::Pool(pool) => facts.pools.push(pool.restore(&facts.revision)?),
+            Line::Allocation(allocation) => {
+                let allocation = allocation.restore(&facts.revision)?;
+                let mut as_request = AdoptRequest::new(&allocation.owner, allocation.cidrs()).space(&allocation.space);
+                (as_request.uid, as_request.labels) = (allocation.uid.clone(), allocation.labels.clone());
+                limits::adopt(&as_request)?;
+                facts.allocations.push(allocation);
+            }
+            Line::Cursor(cursor) => {
+                let cursor = cursor.restore()?;
+                limits::pool_name(&cursor.space, &cursor.pool)?;
+                facts.cursors.push(cursor);
+            }
+            Line::Cooling(cooling) => {
+                let block = cooling.restore()?;
+                limits::owner(&block.space, &block.owner, None)?;
+                facts.cooling.push(block);
+            }
+            Line::CidrdBackup(_) | Line::End { .. } => return Err(Refusal::invalid("cidrd_backup", "stands twice")),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! The single writer.
+//!
+//! One thread owns the ledger. It takes every waiting command, applies each in memory, commits what
+//! they wrote as one batch, and only then replies. Reads take the same path, so that nothing
+//! uncommitted is ever shown. There is no timer: a batch is whatever arrived during the last commit.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::SystemTime;
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{
+    ledger::{Ledger, Log, Refusal, Retention},
+    store::{Archive, StoreError},
+};
+
+/// Commands that may wait. Past this, callers are told to retry.
+pub const QUEUE_DEPTH: usize = 4096;
+/// Bounds how long the first command of a batch waits for the last.
+const BATCH_COMMANDS: usize = 512;
+
+/// Why the engine gave no verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Unavailable {
+    #[error("the server is overloaded; retry with backoff")]
+    Overloaded,
+    #[error("the server is starting or stopping; retry")]
+    NotServing,
+    #[error("the server could not confirm the call, which may or may not have been applied; retry")]
+    OutcomeUnknown,
+}
+
+/// Sends a command's result. Dropped instead, it tells the caller that the outcome is unknown.
+type Reply = Box<dyn FnOnce() + Send>;
+type Apply = Box<dyn FnOnce(&mut Ledger, SystemTime) -> Reply + Send>;
+
+enum Command {
+    Apply(Apply),
+    Replace(Box<Ledger>, oneshot::Sender<Result<(), Refusal>>),
+}
+
+/// A handle to the writer, which stops once every handle is gone.
+#[derive(Clone)]
+pub struct Engine {
+    queue: mpsc::Sender<Command>,
+    log: watch::Receiver<Log>,
+}
+
+pub struct Writer {
+    ledger: Ledger,
+    archive: Archive,
+    retention: Retention,
+    queue: mpsc::Receiver<Command>,
+    log: watch::Sender<Log>,
+}
+
+pub fn new(archive: Archive, ledger: Ledger, retention: Retention) -> (Engine, Writer) {
+    let (commands, queue) = mpsc::channel(QUEUE_DEPTH);
+    let (publisher, log) = watch::channel(ledger.log().clone());
+    (Engine { queue: commands, log }, Writer { ledger, archive, retention, queue, log: publisher })
+}
+
+impl Engine {
+    /// Runs `command` on the ledger, and returns its result once all that it saw and did is durable.
+    /// Dropping the future does not cancel it.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Ledger, SystemTime) -> T + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        let (sender, receiver) = oneshot::channel();
+        let apply: Apply = Box::new(move |ledger, now| {
+            let result = command(ledger, now);
+            Box::new(move || drop(sender.send(result)))
+        });
+        self.submit(Command::Apply(apply), receiver).await
+    }
+
+    /// Puts a restored ledger in the place of an empty one.
+    pub async fn replace(&self, ledger: Ledger) -> Result<Result<(), Refusal>, Unavailable> {
+        let (sender, receiver) = oneshot::channel();
+        self.submit(Command::Replace(Box::new(ledger), sender), receiver).await
+    }
+
+    /// The committed log. Readers follow it at their own pace, and never hold the writer up.
+    pub fn log(&self) -> watch::Receiver<Log> {
+        self.log.clone()
+    }
+
+    async fn submit<T>(&self, command: Command, reply: oneshot::Receiver<T>) -> Result<T, Unavailable> {
+        self.queue.try_send(command).map_err(|error| match error {
+            mpsc::error::TrySendError::Full(_) => Unavailable::Overloaded,
+            mpsc::error::TrySendError::Closed(_) => Unavailable::NotServing,
+        })?;
+        reply.await.map_err(|_| Unavailable::OutcomeUnknown)
+    }
+}
+
+impl Writer {
+    /// Blocks until every [`Engine`] is gone. After an error, memory may be ahead of the store, so
+    /// the ledger is dropped with the writer, and only the store can say what is true.
+    pub fn run(mut self) -> Result<(), StoreError> {
+        let mut commands = Vec::new();
+        while self.queue.blocking_recv_many(&mut commands, BATCH_COMMANDS) > 0 {
+            let now = SystemTime::now();
+            self.ledger.thaw(now);
+            self.ledger.trim(&self.retention, now);
+            let mut replies = Vec::new();
+            for command in commands.drain(..) {
+                match command {
+                    Command::Apply(apply) => replies.push(apply(&mut self.ledger, now)),
+                    Command::Replace(ledger, sender) => {
+                        let outcome = self.replace(*ledger)?;
+                        replies.push(Box::new(move || drop(sender.send(outcome))));
+                    }
+                }
+            }
+            self.commit()?;
+            replies.into_iter().for_each(|reply| reply());
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self) -> Result<(), StoreError> {
+        self.archive.commit(self.ledger.take_writes())?;
+        let committed = self.ledger.log();
+        if self.log.borrow().revision() != committed.revision() {
+            self.log.send_replace(committed.clone());
+        }
+        Ok(())
+    }
+
+    fn replace(&mut self, ledger: Ledger) -> Result<Result<(), Refusal>, StoreError> {
+        if !self.ledger.is_empty() {
+            return Ok(Err(Refusal::StoreNotEmpty));
+        }
+        self.commit()?;
+        self.archive.replace(&ledger)?;
+        self.ledger = ledger;
+        Ok(Ok(()))
+    }
+}

@@ -1,0 +1,70 @@
+//! The command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use cidrd::{PoolSpec, program::LogFlags};
+
+use crate::{ledger::Retention, listen::Address};
+
+/// The one record of who holds which address block, served over gRPC.
+#[derive(Debug, clap::Parser)]
+#[command(version, after_help = "Example:\n  cidrd --data-dir /var/lib/cidrd --pool pods=10.32.0.0/12,fd00:10::/48")]
+pub struct Flags {
+    /// Where to serve; repeatable
+    #[arg(
+        long,
+        env = "CIDRD_LISTEN",
+        default_value = "127.0.0.1:7431",
+        value_name = "ADDR|unix:PATH",
+        value_delimiter = ','
+    )]
+    pub listen: Vec<Address>,
+    /// The folder that holds the store
+    #[arg(long, env = "CIDRD_DATA_DIR", default_value = "cidrd-data", value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// A pool to create unless one of its name exists; repeatable, or separated by ";"
+    #[arg(long, env = "CIDRD_POOL", value_name = "NAME=CIDR[,CIDR]", value_parser = parse_pool, value_delimiter = ';')]
+    pub pool: Vec<PoolSpec>,
+    /// Serve other hosts without encryption or authentication: whoever can connect can change everything
+    #[arg(long, env = "CIDRD_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub insecure: bool,
+
+    /// Keep at most this many changes
+    #[arg(
+        long,
+        env = "CIDRD_HISTORY_MAX_EVENTS",
+        default_value_t = 100_000,
+        value_name = "N",
+        help_heading = "History"
+    )]
+    history_max_events: usize,
+    /// Keep changes for at most this long
+    #[arg(
+        long,
+        env = "CIDRD_HISTORY_MAX_AGE",
+        default_value = "90d",
+        value_name = "DURATION",
+        help_heading = "History"
+    )]
+    #[arg(value_parser = humantime::parse_duration)]
+    history_max_age: Duration,
+    /// Keep about this much history in memory at most
+    #[arg(long, env = "CIDRD_HISTORY_MAX_MIB", default_value_t = 256, value_name = "MIB", help_heading = "History")]
+    history_max_mib: usize,
+
+    #[command(flatten)]
+    pub log: LogFlags,
+}
+
+impl Flags {
+    pub fn retention(&self) -> Retention {
+        let bytes = self.history_max_mib.saturating_mul(1 << 20);
+        Retention { events: self.history_max_events, age: self.history_max_age, bytes }
+    }
+}
+
+fn parse_pool(text: &str) -> anyhow::Result<PoolSpec> {
+    let (name, ranges) = text.split_once('=').context("write NAME=CIDR[,CIDR], such as pods=10.32.0.0/12")?;
+    Ok(PoolSpec::new(name.trim(), ranges.split(',').map(str::parse).collect::<Result<Vec<_>, _>>()?))
+}

@@ -1,0 +1,190 @@
+//! The commands on allocations.
+
+use std::sync::Arc;
+
+use cidrd::{
+    AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Change, Cidr, Event, EventKind, Labels,
+    ReleaseOutcome, ReleaseRequest, Revision,
+};
+
+use super::{Call, Cursor, Ledger, Refusal, Write, choose::Chooser, is_current, space::Space};
+
+const CONFLICTS_SHOWN: usize = 16;
+
+/// What a request says of its owner.
+struct Claim<'a> {
+    space: &'a str,
+    owner: &'a str,
+    uid: &'a Option<String>,
+    labels: &'a Labels,
+    revision: Option<&'a Revision>,
+}
+
+impl Ledger {
+    pub fn get_allocation(&self, space: &str, owner: &str) -> Result<Arc<Allocation>, Refusal> {
+        let not_found = || Refusal::AllocationNotFound { space: space.to_owned(), owner: owner.to_owned() };
+        self.held_by(space, owner).ok_or_else(not_found)
+    }
+
+    pub fn allocate(&mut self, call: &Call, request: &AllocateRequest) -> Result<Arc<Allocation>, Refusal> {
+        let AllocateRequest { space, owner, uid, labels, .. } = request;
+        let claim = Claim { space, owner, uid, labels, revision: request.revision.as_ref() };
+        let Some(held) = self.held_by(space, owner) else {
+            claim.check(None)?;
+            let empty = Space::default();
+            let last_held = self.departures.last_held(space, owner);
+            let choices = Chooser::new(self.spaces.get(space).unwrap_or(&empty), request, last_held).choose()?;
+            let allocation = self.draft(call, &claim, None, choices.iter().map(|choice| choice.cidr));
+            let cursors = choices.into_iter().filter_map(|choice| choice.cursor).collect();
+            return Ok(self.grant(call, EventKind::Allocated, None, allocation, cursors));
+        };
+        let is_repeat = uid.is_none() || *uid == held.uid;
+        if !is_repeat {
+            claim.check(Some(&held))?;
+        }
+        if !is_answer(request, &held) {
+            return Err(Refusal::OwnerConflict { owner: owner.clone(), held: held.cidrs().collect() });
+        }
+        if is_repeat {
+            return Ok(held);
+        }
+        let allocation = self.draft(call, &claim, Some(&held), held.cidrs());
+        Ok(self.grant(call, EventKind::Allocated, Some(held), allocation, Vec::new()))
+    }
+
+    pub fn adopt(&mut self, call: &Call, request: &AdoptRequest) -> Result<Adopted, Refusal> {
+        let AdoptRequest { space, owner, uid, labels, .. } = request;
+        let claim = Claim { space, owner, uid, labels, revision: request.revision.as_ref() };
+        let held = self.held_by(space, owner);
+        let draft = self.draft(call, &claim, held.as_deref(), request.blocks.iter().copied());
+        let allocation = match held {
+            Some(held)
+                if held.cidrs().eq(draft.cidrs()) && (&held.uid, &held.labels) == (&draft.uid, &draft.labels) =>
+            {
+                held
+            }
+            held => {
+                claim.check(held.as_deref())?;
+                self.grant(call, EventKind::Adopted, held, draft, Vec::new())
+            }
+        };
+        let index = self.spaces.get(space).map(Space::held);
+        let overlapping =
+            allocation.cidrs().flat_map(|cidr| index.into_iter().flat_map(move |held| held.overlapping(cidr)));
+        let conflicts = overlapping.filter(|(_, holder)| ***holder != **owner).take(CONFLICTS_SHOWN);
+        Ok(Adopted::new(Allocation::clone(&allocation), conflicts.map(|(cidr, holder)| (cidr, holder.to_string()))))
+    }
+
+    pub fn release(&mut self, call: &Call, request: &ReleaseRequest) -> ReleaseOutcome {
+        let Some(held) = self.held_by(&request.space, &request.owner) else { return ReleaseOutcome::NotHeld };
+        let allocation = Allocation::clone(&held);
+        if (request.uid.is_some() && request.uid != held.uid)
+            || request.revision.as_ref().is_some_and(|expected| !is_current(expected, &held.revision))
+        {
+            return ReleaseOutcome::Stale(allocation);
+        }
+        self.change_allocation(call, EventKind::Released, Change::Removed(held), Vec::new());
+        ReleaseOutcome::Released(allocation)
+    }
+
+    pub fn held_by(&self, space: &str, owner: &str) -> Option<Arc<Allocation>> {
+        self.spaces.get(space)?.allocations().get(owner).cloned()
+    }
+
+    /// The allocation that a claim to these blocks would leave. What the claim does not state is kept.
+    fn draft(
+        &self,
+        call: &Call,
+        claim: &Claim,
+        held: Option<&Allocation>,
+        cidrs: impl Iterator<Item = Cidr>,
+    ) -> Allocation {
+        let new = || Allocation::new(claim.space.to_owned(), claim.owner.to_owned(), call.now);
+        let mut allocation = held.cloned().unwrap_or_else(new);
+        allocation.revision = self.next_revision(call);
+        allocation.uid = claim.uid.clone().or(allocation.uid);
+        if !claim.labels.is_empty() {
+            allocation.labels = claim.labels.clone();
+        }
+        allocation.blocks = cidrs.map(Block::from).collect();
+        allocation.blocks.shrink_to_fit();
+        if let Some(space) = self.spaces.get(claim.space) {
+            allocation.blocks.iter_mut().for_each(|block| space.describe(claim.owner, block));
+        }
+        allocation
+    }
+
+    fn grant(
+        &mut self,
+        call: &Call,
+        kind: EventKind,
+        before: Option<Arc<Allocation>>,
+        after: Allocation,
+        cursors: Vec<Cursor>,
+    ) -> Arc<Allocation> {
+        let after = Arc::new(after);
+        self.change_allocation(call, kind, Change::replacing(before, after.clone()), cursors);
+        after
+    }
+
+    fn change_allocation(&mut self, call: &Call, kind: EventKind, change: Change<Allocation>, cursors: Vec<Cursor>) {
+        if call.validate_only {
+            return;
+        }
+        let subject = change.subject();
+        let mut writes = self.in_space(&subject.space, |space| {
+            cursors.iter().for_each(|cursor| space.move_cursor(cursor));
+            space.set_allocation(&subject.owner, change.after().cloned(), call.now)
+        });
+        writes.extend(cursors.into_iter().map(Write::Cursor));
+        let mut event = Event::new(self.next_revision(call), call.now, call.caller.clone(), kind);
+        event.allocation = Some(change);
+        self.record(event, writes);
+    }
+}
+
+impl Claim<'_> {
+    /// Whether the claim may change what is held. A delayed call from a dead incarnation must never
+    /// take an allocation back, so another uid needs the current revision.
+    fn check(&self, held: Option<&Allocation>) -> Result<(), Refusal> {
+        if held.zip(self.revision).is_some_and(|(held, expected)| is_current(expected, &held.revision)) {
+            return Ok(());
+        }
+        if let Some(held) = held
+            && let (Some(held_uid), Some(uid)) = (&held.uid, self.uid)
+            && held_uid != uid
+        {
+            return Err(Refusal::UidConflict {
+                owner: held.owner.clone(),
+                held: held.cidrs().collect(),
+                held_uid: held_uid.clone(),
+                revision: held.revision.number(),
+            });
+        }
+        match self.revision {
+            Some(expected) => {
+                Err(Refusal::RevisionMismatch { subject: self.owner.to_owned(), expected: expected.number() })
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether what is held agrees with all that a repeated request states.
+fn is_answer(request: &AllocateRequest, held: &Allocation) -> bool {
+    let agrees = |wanted: &BlockRequest, block: &Block| {
+        let pool = wanted.pool.as_ref().or(request.pool.as_ref());
+        wanted.family.is_none_or(|family| family == block.cidr.family())
+            && wanted.prefix_length.is_none_or(|length| length == block.cidr.prefix_length())
+            && wanted.cidr.is_none_or(|cidr| cidr == block.cidr)
+            && (pool.is_none()
+                || block.pool.is_none()
+                || pool == block.pool.as_ref()
+                || pool == block.former_pool.as_ref())
+    };
+    if request.blocks.is_empty() {
+        return held.blocks.iter().all(|block| agrees(&BlockRequest::default(), block));
+    }
+    request.blocks.len() == held.blocks.len()
+        && request.blocks.iter().zip(&held.blocks).all(|(wanted, block)| agrees(wanted, block))
+}

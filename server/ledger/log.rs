@@ -1,0 +1,144 @@
+//! The one bounded log behind Watch, history and returning owners.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use cidrd::{Allocation, Change, Event, Labels, Pool, Revision};
+
+use super::{Refusal, is_same_epoch};
+
+/// History is trimmed to whichever of these it reaches first.
+#[derive(Debug, Clone)]
+pub struct Retention {
+    pub events: usize,
+    pub age: Duration,
+    pub bytes: usize,
+}
+
+/// The latest events, with consecutive revisions. A clone is a snapshot, and costs next to nothing.
+#[derive(Debug, Clone)]
+pub struct Log {
+    events: imbl::Vector<Arc<Event>>,
+    revision: Revision,
+    oldest_time: Option<SystemTime>,
+    bytes: usize,
+}
+
+impl Log {
+    pub(super) fn new(revision: Revision, oldest_time: Option<SystemTime>, events: Vec<Event>) -> Self {
+        let bytes = events.iter().map(weight).sum();
+        Self { events: events.into_iter().map(Arc::new).collect(), revision, oldest_time, bytes }
+    }
+
+    pub fn revision(&self) -> &Revision {
+        &self.revision
+    }
+
+    /// The log is complete from this time on. `None` if it has lost nothing.
+    pub fn oldest_time(&self) -> Option<SystemTime> {
+        self.oldest_time
+    }
+
+    /// The earliest revision that the log can continue from.
+    pub fn floor(&self) -> Revision {
+        self.revision.with_number(self.revision.number() - self.events.len() as u64)
+    }
+
+    pub fn events(&self) -> impl DoubleEndedIterator<Item = &Arc<Event>> {
+        self.events.iter()
+    }
+
+    /// Every event after `revision`, or a refusal if there would be a gap.
+    pub fn after(
+        &self,
+        revision: &Revision,
+    ) -> Result<impl DoubleEndedIterator<Item = &Arc<Event>> + use<'_>, Refusal> {
+        let (floor, current) = (self.floor().number(), self.revision.number());
+        let why = match revision.number() {
+            _ if !is_same_epoch(revision, &self.revision) => {
+                "is of another epoch: the store was replaced or restored".into()
+            }
+            number if number < floor => format!("is older than history, which starts after revision {floor}"),
+            number if number > current => format!("is ahead of the store, which is at revision {current}"),
+            number => return Ok(((number - floor) as usize..self.events.len()).map(|at| &self.events[at])),
+        };
+        Err(Refusal::RevisionUnavailable { revision: revision.number(), why })
+    }
+
+    /// The revision that was current at `time`.
+    pub fn revision_at(&self, time: SystemTime) -> Result<Revision, Refusal> {
+        if let Some(oldest) = self.oldest_time.filter(|&oldest| time < oldest) {
+            return Err(Refusal::HistoryUnavailable { time, oldest });
+        }
+        // A scan and not a binary search, since the clock may have been set back.
+        Ok(self.events().rfind(|event| event.time <= time).map_or_else(|| self.floor(), |event| event.revision.clone()))
+    }
+
+    pub(super) fn push(&mut self, event: Arc<Event>) {
+        self.revision = event.revision.clone();
+        self.bytes += weight(&event);
+        self.events.push_back(event);
+    }
+
+    /// Drops the events that are past retention, and returns them.
+    pub(super) fn trim(&mut self, retention: &Retention, now: SystemTime) -> Vec<Arc<Event>> {
+        let mut trimmed = Vec::new();
+        while let Some(oldest) = self.events.front()
+            && (self.events.len() > retention.events
+                || self.bytes > retention.bytes
+                || now.duration_since(oldest.time).is_ok_and(|age| age > retention.age))
+        {
+            self.bytes -= weight(oldest);
+            self.oldest_time = self.oldest_time.max(Some(oldest.time));
+            trimmed.extend(self.events.pop_front());
+        }
+        trimmed
+    }
+}
+
+/// Roughly the memory that an event keeps alive.
+fn weight(event: &Event) -> usize {
+    const PER_RECORD: usize = 512;
+    const PER_ITEM: usize = 64;
+    let labels = |labels: &Labels| labels.iter().map(|(key, value)| PER_ITEM + key.len() + value.len()).sum::<usize>();
+    let allocation = |allocation: &Allocation| PER_RECORD + allocation.owner.len() + labels(&allocation.labels);
+    let pool = |Pool { spec, .. }: &Pool| {
+        PER_RECORD + PER_ITEM * (spec.ranges.len() + spec.exclusions.len() + spec.selector.len()) + labels(&spec.labels)
+    };
+    let allocations = event.allocation.iter().flat_map(Change::sides).map(allocation);
+    allocations.chain(event.pool.iter().flat_map(Change::sides).map(pool)).sum()
+}
+
+/// What each absent owner held last, for as long as the log has its release.
+#[derive(Default)]
+pub struct Departures(HashMap<(String, String), Arc<Event>>);
+
+impl Departures {
+    pub fn last_held(&self, space: &str, owner: &str) -> Option<&Allocation> {
+        let event = self.0.get(&(space.to_owned(), owner.to_owned()))?;
+        Some(event.allocation.as_ref()?.subject())
+    }
+
+    pub fn note(&mut self, event: &Arc<Event>) {
+        match &event.allocation {
+            Some(Change::Removed(freed)) => drop(self.0.insert(key(freed), event.clone())),
+            Some(Change::Created(granted)) => drop(self.0.remove(&key(granted))),
+            _ => {}
+        }
+    }
+
+    pub fn forget(&mut self, event: &Arc<Event>) {
+        if let Some(Change::Removed(freed)) = &event.allocation
+            && self.0.get(&key(freed)).is_some_and(|noted| Arc::ptr_eq(noted, event))
+        {
+            self.0.remove(&key(freed));
+        }
+    }
+}
+
+fn key(allocation: &Allocation) -> (String, String) {
+    (allocation.space.clone(), allocation.owner.clone())
+}

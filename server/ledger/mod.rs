@@ -1,0 +1,201 @@
+//! The rules: pools, free space and allocations. No I/O, no async and no clock.
+//!
+//! A [`Ledger`] is a set of independent spaces and one log. The facts are pools, allocations, cooling
+//! blocks and cursors. Everything else (free space, a block's pool, conflicts, usage) is derived from
+//! them, and is the same after a restart. Each change to a fact is noted as a [`Write`], which the
+//! caller must make durable before it shows any result.
+
+mod choose;
+mod cooling;
+mod free_space;
+mod grants;
+pub mod limits;
+mod log;
+mod pool_rules;
+mod pool_state;
+mod pools;
+mod refusal;
+mod snapshot;
+mod space;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, mem, sync::Arc, time::SystemTime};
+
+use cidrd::{Allocation, Cidr, Event, Pool, Revision};
+
+use self::{log::Departures, space::Space};
+pub use self::{
+    log::{Log, Retention},
+    refusal::Refusal,
+    snapshot::{Backup, OwnerKey, Snapshot},
+};
+
+/// The circumstances of one command.
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub now: SystemTime,
+    pub caller: String,
+    pub validate_only: bool,
+}
+
+/// A freed block that waits out its pool's cooldown.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CoolingBlock {
+    pub space: String,
+    pub cidr: Cidr,
+    pub owner: String,
+    pub since: SystemTime,
+}
+
+/// The last block that a pool chose in one family. `rotate` continues after it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cursor {
+    pub space: String,
+    pub pool: String,
+    pub last: Cidr,
+}
+
+/// A change to the facts.
+#[derive(Debug, Clone)]
+pub enum Write {
+    /// Joins the log, and stores or removes its subject.
+    Event(Arc<Event>),
+    Cursor(Cursor),
+    Cooling(CoolingBlock),
+    Cooled {
+        space: String,
+        cidr: Cidr,
+    },
+    /// The log no longer holds these revisions, and is complete from `oldest_time` on.
+    Trimmed {
+        revisions: std::ops::RangeInclusive<u64>,
+        oldest_time: SystemTime,
+    },
+}
+
+/// Every fact, as a store or a backup holds it.
+#[derive(Debug, Default)]
+pub struct Facts {
+    pub revision: Revision,
+    pub oldest_time: Option<SystemTime>,
+    pub pools: Vec<Pool>,
+    pub allocations: Vec<Allocation>,
+    pub cooling: Vec<CoolingBlock>,
+    pub cursors: Vec<Cursor>,
+    pub events: Vec<Event>,
+}
+
+pub struct Ledger {
+    spaces: BTreeMap<String, Space>,
+    log: Log,
+    departures: Departures,
+    /// No cooldown ends before this.
+    next_thaw: Option<SystemTime>,
+    /// Each inner list is one command's, and must be stored whole or not at all.
+    writes: Vec<Vec<Write>>,
+}
+
+impl Ledger {
+    pub fn new(facts: Facts) -> Self {
+        let mut spaces = BTreeMap::new();
+        fn space<'a>(spaces: &'a mut BTreeMap<String, Space>, name: &str) -> &'a mut Space {
+            spaces.entry(name.to_owned()).or_default()
+        }
+        for pool in facts.pools {
+            space(&mut spaces, &pool.spec.space).index_pool(Arc::new(pool));
+        }
+        for allocation in facts.allocations {
+            space(&mut spaces, &allocation.space).index_allocation(allocation);
+        }
+        for block in facts.cooling {
+            space(&mut spaces, &block.space).index_cooling(block);
+        }
+        for cursor in facts.cursors {
+            space(&mut spaces, &cursor.space).move_cursor(&cursor);
+        }
+        spaces.values_mut().for_each(Space::derive_everything);
+
+        let mut departures = Departures::default();
+        let log = Log::new(facts.revision, facts.oldest_time, facts.events);
+        log.events().for_each(|event| departures.note(event));
+        let next_thaw = spaces.values().filter_map(Space::next_thaw).min();
+        Self { spaces, log, departures, next_thaw, writes: Vec::new() }
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn epoch(&self) -> &str {
+        self.log.revision().epoch()
+    }
+
+    /// Whether there is no pool and no allocation.
+    pub fn is_empty(&self) -> bool {
+        self.spaces.values().all(|space| space.pools().next().is_none() && space.allocations().is_empty())
+    }
+
+    /// Frees the blocks whose cooldown is over.
+    pub fn thaw(&mut self, now: SystemTime) {
+        if self.next_thaw.is_none_or(|next| now < next) {
+            return;
+        }
+        for (name, space) in &mut self.spaces {
+            let cooled = space.thaw(now).into_iter();
+            self.writes.extend(cooled.map(|cidr| vec![Write::Cooled { space: name.clone(), cidr }]));
+        }
+        self.spaces.retain(|_, space| !space.is_empty());
+        self.next_thaw = self.spaces.values().filter_map(Space::next_thaw).min();
+    }
+
+    /// Drops the history that is past its retention.
+    pub fn trim(&mut self, retention: &Retention, now: SystemTime) {
+        let trimmed = self.log.trim(retention, now);
+        trimmed.iter().for_each(|event| self.departures.forget(event));
+        if let (Some(first), Some(last), Some(oldest_time)) = (trimmed.first(), trimmed.last(), self.log.oldest_time())
+        {
+            let revisions = first.revision.number()..=last.revision.number();
+            self.writes.push(vec![Write::Trimmed { revisions, oldest_time }]);
+        }
+    }
+
+    /// What has changed since the last call, command by command.
+    pub fn take_writes(&mut self) -> Vec<Vec<Write>> {
+        mem::take(&mut self.writes)
+    }
+
+    /// The revision that a change gets. A dry run's is 0, so that it can never match a real one.
+    fn next_revision(&self, call: &Call) -> Revision {
+        let current = self.log.revision();
+        current.with_number(if call.validate_only { 0 } else { current.number() + 1 })
+    }
+
+    /// Runs `change` on a space, which exists only while something is in it.
+    fn in_space<T>(&mut self, name: &str, change: impl FnOnce(&mut Space) -> T) -> T {
+        let space = self.spaces.entry(name.to_owned()).or_default();
+        let outcome = change(space);
+        self.next_thaw = self.next_thaw.into_iter().chain(space.next_thaw()).min();
+        if space.is_empty() {
+            self.spaces.remove(name);
+        }
+        outcome
+    }
+
+    fn record(&mut self, event: Event, mut writes: Vec<Write>) {
+        let event = Arc::new(event);
+        self.departures.note(&event);
+        self.log.push(event.clone());
+        writes.push(Write::Event(event));
+        self.writes.push(writes);
+    }
+}
+
+/// Whether a precondition names the current revision. One without an epoch is taken to mean this epoch.
+pub fn is_current(expected: &Revision, current: &Revision) -> bool {
+    expected.number() == current.number() && is_same_epoch(expected, current)
+}
+
+fn is_same_epoch(given: &Revision, current: &Revision) -> bool {
+    given.epoch().is_empty() || given.epoch() == current.epoch()
+}

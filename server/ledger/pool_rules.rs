@@ -1,0 +1,126 @@
+//! What makes a pool's settings valid, alone and among its neighbours.
+
+use cidrd::{Cidr, Count, Family, Pool, PoolKind, PoolSpec};
+
+use super::{Refusal, limits, space::Space};
+
+/// How deep child pools may nest, the top pool included.
+const DEPTH: usize = 16;
+
+/// Checks a pool's settings against each other, and spells out its default sizes.
+pub fn settle(spec: &mut PoolSpec) -> Result<(), Refusal> {
+    limits::pool(spec)?;
+    if spec.ranges.is_empty() {
+        return Err(Refusal::invalid("ranges", "is required, such as 10.32.0.0/12"));
+    }
+    let mut ranges = spec.ranges.clone();
+    ranges.sort();
+    if let Some([outer, inner]) = ranges.array_windows().find(|[a, b]| a.overlaps(*b)) {
+        return Err(Refusal::invalid("ranges", format!("{outer} and {inner} overlap; keep one of them")));
+    }
+    if let Some(range) = spec.draining_ranges.iter().find(|range| !spec.ranges.contains(range)) {
+        return Err(Refusal::invalid("draining_ranges", format!("{range} is not one of the pool's ranges")));
+    }
+    for &family in Family::ALL {
+        check_block_size(spec, family)?;
+        spec.set_prefix_length(family, spec.prefix_length(family));
+    }
+    check_gateways(spec)
+}
+
+fn check_block_size(spec: &PoolSpec, family: Family) -> Result<(), Refusal> {
+    let field = if family == Family::Ipv4 { "ipv4_prefix_length" } else { "ipv6_prefix_length" };
+    let length = spec.prefix_length(family);
+    limits::prefix_length(field, family, length)?;
+    if spec.kind == PoolKind::Addresses && length != family.width() {
+        return Err(Refusal::invalid(
+            field,
+            format!("an address pool grants single addresses, not /{length}; leave it out"),
+        ));
+    }
+    let largest = spec.open_ranges().filter(|range| range.family() == family).min_by_key(|range| range.prefix_length());
+    match largest.filter(|range| range.prefix_length() > length) {
+        Some(range) => {
+            let fix = format!("set it to {} or more, or use a larger range", range.prefix_length());
+            Err(Refusal::invalid(field, format!("a /{length} block does not fit in {range}; {fix}")))
+        }
+        None => Ok(()),
+    }
+}
+
+fn check_gateways(spec: &PoolSpec) -> Result<(), Refusal> {
+    let mut served = Vec::new();
+    for &gateway in &spec.gateways {
+        let problem = match spec.ranges.iter().find(|range| range.contains(gateway.into())) {
+            _ if spec.kind != PoolKind::Addresses => "needs an address pool; in a pool of blocks, exclude it".into(),
+            None => "is in none of the pool's ranges".into(),
+            Some(range) if served.contains(&range) => format!("is the second gateway of {range}; give one per range"),
+            Some(range) => {
+                served.push(range);
+                continue;
+            }
+        };
+        return Err(Refusal::invalid("gateways", format!("{gateway} {problem}")));
+    }
+    Ok(())
+}
+
+/// Checks that a pool lies within its parent, and overlaps no pool but its ancestors and descendants.
+pub fn check_place(space: &Space, spec: &PoolSpec) -> Result<(), Refusal> {
+    let ancestors: Vec<_> =
+        spec.parent.iter().flat_map(|parent| space.lineage(parent)).map(|state| state.spec()).collect();
+    limits::at_most("parent", ancestors.len() + 1, DEPTH, "levels")?;
+    if let Some(parent) = &spec.parent {
+        let not_found = || Refusal::PoolNotFound { space: spec.space.clone(), pool: parent.clone() };
+        let parent = ancestors.first().ok_or_else(not_found)?;
+        if parent.kind != PoolKind::Blocks {
+            let problem = "grants single addresses, so nothing can be carved from it".into();
+            return Err(Refusal::PoolMismatch { pool: parent.name.clone(), problem });
+        }
+        if let Some(range) = spec.ranges.iter().find(|&&range| !covers(parent, range)) {
+            return Err(Refusal::invalid(
+                "ranges",
+                format!("{range} is not within a range of the parent {:?}", parent.name),
+            ));
+        }
+    }
+    for &range in &spec.ranges {
+        for (other_range, other) in space.ranges_overlapping(range) {
+            let pool = &other.spec().name;
+            let is_ancestor = ancestors.iter().any(|ancestor| ancestor.name == *pool);
+            if !is_ancestor && !space.lineage(pool).any(|state| state.spec().name == spec.name) {
+                return Err(Refusal::PoolOverlap { range, other_range, pool: pool.clone() });
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn covers(spec: &PoolSpec, cidr: Cidr) -> bool {
+    spec.ranges.iter().any(|range| range.contains(cidr))
+}
+
+/// What is allowed but probably not meant.
+pub fn warnings(Pool { spec, usage, .. }: &Pool) -> Vec<String> {
+    const SHOWN: usize = 16;
+    let mut warnings = Vec::new();
+    for range in spec.open_ranges().filter(|_| spec.kind == PoolKind::Blocks) {
+        let length = spec.prefix_length(range.family());
+        if range.prefix_length() == length {
+            warnings.push(format!("{range} holds exactly one /{length} block; set a longer prefix length to split it"));
+        } else if range.prefix_length() > length {
+            warnings.push(format!("{range} is too small for a /{length} block"));
+        }
+    }
+    for usage in usage.iter().filter(|usage| usage.total == usage.excluded && usage.total != Count::default()) {
+        warnings.push(format!("every {} block is excluded", usage.family));
+    }
+    for span in spec.exclusions.iter().filter(|span| !spec.ranges.iter().any(|&range| span.overlaps(range))) {
+        warnings.push(format!("exclusion {span} is outside the pool's ranges"));
+    }
+    if !spec.auto_select && (!spec.selector.is_empty() || spec.priority != 0) {
+        warnings.push("selector and priority have no effect without auto_select".into());
+    }
+    warnings.truncate(SHOWN);
+    warnings
+}

@@ -1,0 +1,97 @@
+//! One pool, with what is derived from it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use cidrd::{Cidr, Family, Pool, PoolKind, PoolSpec, Span, Strategy, Usage};
+
+use super::free_space::{FreeSpace, Wanted};
+
+pub struct PoolState {
+    pub pool: Arc<Pool>,
+    /// What the pool would offer if nothing were held or cooling.
+    pub grantable: FreeSpace,
+    pub free: FreeSpace,
+    pub cursors: BTreeMap<Family, Cidr>,
+    /// The figures that change only with the pool's settings.
+    capacity: Vec<Usage>,
+}
+
+impl PoolState {
+    /// A pool that offers nothing until [`Self::lay_out`].
+    pub fn new(pool: Arc<Pool>) -> Self {
+        let (grantable, free, cursors, capacity) = Default::default();
+        Self { pool, grantable, free, cursors, capacity }
+    }
+
+    pub fn spec(&self) -> &PoolSpec {
+        &self.pool.spec
+    }
+
+    /// Works out what is grantable, given the exclusions of the pool and its ancestors and its children's ranges.
+    /// Everything grantable is then free.
+    pub fn lay_out(&mut self, exclusions: &[Span], children: &[Cidr]) {
+        let spec = &self.pool.spec;
+        let mut space = FreeSpace::of(spec.ranges.iter().copied());
+        let mut capacity: Vec<_> = spec.families().map(|f| Usage::empty(f, spec.prefix_length(f))).collect();
+        let count = |space: &FreeSpace, usage: &Usage| space.count(usage.family, usage.prefix_length);
+        for usage in &mut capacity {
+            usage.total = count(&space, usage);
+            usage.free = usage.total.clone();
+        }
+
+        let mut set_aside = |blocks: &mut dyn Iterator<Item = Cidr>, figure: fn(&mut Usage) -> &mut cidrd::Count| {
+            blocks.for_each(|block| space.remove(block));
+            for usage in &mut capacity {
+                let left = count(&space, usage);
+                *figure(usage) = &usage.free - &left;
+                usage.free = left;
+            }
+        };
+        let draining = if spec.draining { &spec.ranges } else { &spec.draining_ranges };
+        set_aside(&mut exclusions.iter().flat_map(|span| span.cidrs()).chain(reserved(spec)), |u| &mut u.excluded);
+        set_aside(&mut children.iter().copied(), |u| &mut u.delegated);
+        set_aside(&mut draining.iter().copied(), |u| &mut u.draining);
+
+        self.free = space.clone();
+        self.grantable = space;
+        self.capacity = capacity;
+    }
+
+    /// Frees whatever is grantable in `window`, and then takes `obstacles` out again.
+    pub fn refresh(&mut self, window: Cidr, obstacles: &[Cidr]) {
+        self.free.remove(window);
+        for grantable in self.grantable.overlapping(window) {
+            self.free.insert(if grantable.contains(window) { window } else { grantable }, grantable);
+        }
+        obstacles.iter().for_each(|&obstacle| self.free.remove(obstacle));
+    }
+
+    /// The block that the pool's strategy would grant next.
+    pub fn next_block(&self, wanted: &Wanted) -> Option<Cidr> {
+        match self.spec().strategy {
+            Strategy::Pack => self.free.pack(wanted),
+            _ => self.free.rotate(wanted, self.cursors.get(&wanted.family).copied()),
+        }
+    }
+
+    /// Usage, but for the counts of held, cooling and conflicting blocks.
+    pub fn room(&self) -> impl Iterator<Item = Usage> {
+        self.capacity.iter().cloned().map(|mut usage| {
+            usage.free = self.free.count(usage.family, usage.prefix_length);
+            usage.largest_free_block = self.free.largest(usage.family);
+            usage
+        })
+    }
+}
+
+/// The addresses that an address pool never grants.
+pub fn reserved(spec: &PoolSpec) -> impl Iterator<Item = Cidr> {
+    // Point-to-point links (RFC 3021, RFC 6164) and single addresses use all that they have.
+    let is_subnet = |range: &&Cidr| range.prefix_length() < range.family().width() - 1;
+    let subnets = spec.ranges.iter().filter(|_| spec.kind == PoolKind::Addresses).filter(is_subnet);
+    let edges = subnets.flat_map(|subnet| {
+        let broadcast = (subnet.family() == Family::Ipv4).then(|| subnet.last_address());
+        broadcast.into_iter().chain([subnet.address()])
+    });
+    edges.chain(spec.gateways.iter().copied()).map(Cidr::from)
+}

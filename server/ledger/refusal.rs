@@ -1,0 +1,86 @@
+//! Every way in which the ledger says no. A message gives the offending value and the way out.
+
+use std::time::SystemTime;
+
+use cidrd::{
+    Cidr, Family,
+    wire::{FieldError, listed},
+};
+use humantime::format_rfc3339_seconds as timestamp;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Invalid(#[from] FieldError),
+    #[error("{field}: {actual} {unit} is over the limit of {limit}")]
+    OverLimit { field: &'static str, actual: usize, limit: usize, unit: &'static str },
+
+    #[error("there is no pool {pool:?} in space {space:?}; create it, or check the name and the space")]
+    PoolNotFound { space: String, pool: String },
+    #[error("{owner:?} holds nothing in space {space:?}")]
+    AllocationNotFound { space: String, owner: String },
+
+    #[error("pool {pool:?} already exists in space {space:?}; update it, or choose another name")]
+    PoolExists { space: String, pool: String },
+    #[error(
+        "range {range} overlaps {other_range} of pool {pool:?}; choose another range or space, or make it a child of that pool"
+    )]
+    PoolOverlap { range: Cidr, other_range: Cidr, pool: String },
+    #[error("pool {pool:?} still holds {held} block(s); release them first, or drain the pool to stop new grants")]
+    PoolInUse { pool: String, held: u64 },
+    #[error("child pool {child:?} has {range} from pool {pool:?}; delete the child first")]
+    PoolHasChildren { pool: String, child: String, range: Cidr },
+    #[error(
+        "{holder:?} holds {block} in range {range}; drain the range and remove it once it is empty, \
+         or allow stranded blocks to leave it held outside the pool"
+    )]
+    RangeInUse { range: Cidr, block: Cidr, holder: String },
+
+    #[error(
+        "{owner:?} already holds {}, which is not what was asked for; release that first, or use another owner",
+        listed(held)
+    )]
+    OwnerConflict { owner: String, held: Vec<Cidr> },
+    #[error(
+        "{owner:?} holds {} as uid {held_uid:?}; if that incarnation is gone, release it or repeat the call with revision {revision}",
+        listed(held)
+    )]
+    UidConflict { owner: String, held: Vec<Cidr>, held_uid: String, revision: u64 },
+    #[error("{cidr} is taken: {holder:?} holds {block}; ask for another block")]
+    BlockTaken { cidr: Cidr, block: Cidr, holder: String },
+    #[error("{subject:?} is not at revision {expected} of this epoch; read it again, and retry")]
+    RevisionMismatch { subject: String, expected: u64 },
+
+    #[error(
+        "pool {pool:?} has no free {family} /{length}: {}; add a range, or release a block",
+        largest.map_or("no address is free".into(), |block| format!("its largest free block is {block}"))
+    )]
+    PoolExhausted { pool: String, family: Family, length: u8, largest: Option<Cidr> },
+    #[error(
+        "pool {pool:?} is draining and makes no new {family} grants; use another pool, or add a range that is not draining"
+    )]
+    PoolDraining { pool: String, family: Family },
+    #[error("pool {pool:?} is paused, as after a restore; adopt the blocks that are in use, then reopen it")]
+    PoolPaused { pool: String },
+    #[error("pool {pool:?} {problem}")]
+    PoolMismatch { pool: String, problem: String },
+    #[error(
+        "no auto_select pool in space {space:?} matches the request and has {wanted}; name a pool, or set auto_select on one"
+    )]
+    NoMatchingPool { space: String, wanted: String },
+    #[error("{cidr} cannot be granted: it {why}; ask for another block, or adopt it if it is already in use")]
+    BlockUnavailable { cidr: Cidr, why: String },
+
+    #[error("revision {revision} {why}; list again, and continue from that list")]
+    RevisionUnavailable { revision: u64, why: String },
+    #[error("history reaches back only to {}, so who held it at {} is not known", timestamp(*oldest), timestamp(*time))]
+    HistoryUnavailable { time: SystemTime, oldest: SystemTime },
+    #[error("the store has pools or allocations; import into a server started on a new folder, without --pool")]
+    StoreNotEmpty,
+}
+
+impl Refusal {
+    pub fn invalid(field: &'static str, problem: impl std::fmt::Display) -> Self {
+        FieldError::new(field, problem).into()
+    }
+}

@@ -1,0 +1,220 @@
+//! Reads the ledger from a store, and writes its changes back.
+
+use std::{fmt::Display, ops::Range};
+
+use cidrd::{Allocation, Event, Family, Pool, Revision};
+use prost::Message;
+
+use super::{
+    FORMAT_VERSION, Key, Op, Store, StoreError,
+    keys::{self, Generation},
+    record::{self, Floor, Head, Meta},
+};
+use crate::ledger::{CoolingBlock, Cursor, Facts, Ledger, Write};
+
+/// Work that is too large for one commit goes in pieces of this many records.
+const PIECE: usize = 4096;
+
+pub struct Archive {
+    store: Box<dyn Store>,
+    generation: Generation,
+    head: Head,
+}
+
+impl Archive {
+    /// Loads a store, or starts a new epoch in an empty one.
+    pub fn open(store: Box<dyn Store>) -> Result<(Self, Ledger), StoreError> {
+        let mut meta = None;
+        store.scan(keys::META.to_vec()..[keys::META, b"\0"].concat(), &mut |_, value| {
+            meta = Some(decode::<Meta>(value)?);
+            Ok(())
+        })?;
+        let mut archive = Self { store, generation: Generation(0), head: Head::default() };
+        let meta = match meta {
+            Some(meta) => meta,
+            None => archive.create()?,
+        };
+        if meta.format_version > FORMAT_VERSION {
+            return Err(StoreError::NewerFormat(meta.format_version));
+        }
+        archive.generation = Generation(meta.generation);
+        let facts = archive.load(&Revision::new(meta.epoch, 0))?;
+        archive.drop_other_generations()?;
+        Ok((archive, Ledger::new(facts)))
+    }
+
+    /// Makes the ledger's writes durable.
+    pub fn commit(&mut self, commands: Vec<Vec<Write>>) -> Result<(), StoreError> {
+        let commands =
+            commands.iter().map(|writes| writes.iter().flat_map(|write| self.ops(write)).collect()).collect();
+        self.store.commit(commands)
+    }
+
+    /// Replaces everything with a restored ledger. Its records stay hidden until the last write.
+    pub fn replace(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
+        let (staged, backup) = (self.generation.next(), ledger.backup());
+        let mut head = Head { revision: ledger.log().revision().number(), revision_sum: 0 };
+        let pools = backup.pools.iter().map(|pool| (put_pool(staged, pool), pool.revision.number()));
+        let allocations =
+            backup.allocations.into_allocations().map(|it| (put_allocation(staged, &it), it.revision.number()));
+        let counted = pools.chain(allocations).map(|(op, revision)| {
+            head.revision_sum = head.revision_sum.wrapping_add(revision);
+            op
+        });
+        let cursors = backup.cursors.iter().map(|cursor| put_cursor(staged, cursor));
+        self.commit_in_pieces(
+            counted.chain(cursors).chain(backup.cooling.iter().map(|block| put_cooling(staged, block))),
+        )?;
+
+        let unix_nanos = ledger.log().oldest_time().map_or(0, record::unix_nanos);
+        let meta = Meta { format_version: FORMAT_VERSION, epoch: ledger.epoch().to_owned(), generation: staged.0 };
+        self.store.commit(vec![vec![
+            put(staged.floor(), &Floor { revision: head.revision, unix_nanos }),
+            put(staged.head(), &head),
+            put(keys::META.to_vec(), &meta),
+        ]])?;
+        (self.generation, self.head) = (staged, head);
+        self.drop_other_generations()
+    }
+
+    fn create(&mut self) -> Result<Meta, StoreError> {
+        self.store.scan(vec![0]..vec![u8::MAX], &mut |_, _| Err(damaged("it has records but no epoch")))?;
+        let meta = Meta { format_version: FORMAT_VERSION, epoch: uuid::Uuid::new_v4().to_string(), generation: 0 };
+        self.store.commit(vec![vec![put(keys::META.to_vec(), &meta)]])?;
+        Ok(meta)
+    }
+
+    fn load(&mut self, epoch: &Revision) -> Result<Facts, StoreError> {
+        let (mut facts, mut floor) = (Facts::default(), None::<Floor>);
+        self.store.scan(self.generation.all(), &mut |key, value| {
+            match self.generation.tag_of(key) {
+                Some(keys::HEAD) => self.head = decode(value)?,
+                Some(keys::FLOOR) => floor = Some(decode(value)?),
+                Some(keys::POOL) => facts.pools.push(decode::<record::Pool>(value)?.restore(epoch).map_err(damaged)?),
+                Some(keys::ALLOCATION) => {
+                    facts.allocations.push(decode::<record::Allocation>(value)?.restore(epoch).map_err(damaged)?);
+                }
+                Some(keys::CURSOR) => facts.cursors.push(decode::<record::Cursor>(value)?.restore().map_err(damaged)?),
+                Some(keys::COOLING) => {
+                    facts.cooling.push(decode::<record::Cooling>(value)?.restore().map_err(damaged)?)
+                }
+                Some(keys::EVENT) => {
+                    facts.events.push(decode::<record::Event>(value)?.restore(epoch).map_err(damaged)?)
+                }
+                _ => return Err(damaged(format!("it has the unknown key {}", key.escape_ascii()))),
+            }
+            Ok(())
+        })?;
+
+        let revisions =
+            facts.pools.iter().map(|it| &it.revision).chain(facts.allocations.iter().map(|it| &it.revision));
+        if revisions.fold(0, |sum: u64, revision| sum.wrapping_add(revision.number())) != self.head.revision_sum {
+            return Err(damaged("pools or allocations are missing or outdated"));
+        }
+        let first = floor.as_ref().map_or(0, |floor| floor.revision).saturating_add(1);
+        if !facts.events.iter().map(|event| event.revision.number()).eq(first..=self.head.revision) {
+            return Err(damaged("its history has a gap"));
+        }
+        facts.revision = epoch.with_number(self.head.revision);
+        facts.oldest_time = floor.map(|floor| record::time(floor.unix_nanos));
+        Ok(facts)
+    }
+
+    /// Clears away what an import replaced, or staged and never finished.
+    fn drop_other_generations(&mut self) -> Result<(), StoreError> {
+        self.generation.others().into_iter().try_for_each(|range: Range<Key>| {
+            let mut deletions = Vec::new();
+            self.store.scan(range, &mut |key, _| {
+                deletions.push(Op::Delete(key.to_vec()));
+                Ok(())
+            })?;
+            self.commit_in_pieces(deletions.into_iter())
+        })
+    }
+
+    fn commit_in_pieces(&mut self, ops: impl Iterator<Item = Op>) -> Result<(), StoreError> {
+        let mut commands = ops.map(|op| vec![op]).peekable();
+        while commands.peek().is_some() {
+            self.store.commit(commands.by_ref().take(PIECE).collect())?;
+        }
+        Ok(())
+    }
+
+    fn ops(&mut self, write: &Write) -> Vec<Op> {
+        let generation = self.generation;
+        match write {
+            Write::Event(event) => self.event_ops(event),
+            Write::Cursor(cursor) => vec![put_cursor(generation, cursor)],
+            Write::Cooling(block) => vec![put_cooling(generation, block)],
+            Write::Cooled { space, cidr } => vec![Op::Delete(generation.cooling(space, *cidr))],
+            Write::Trimmed { revisions, oldest_time } => vec![
+                Op::DeleteRange(generation.event(*revisions.start())..generation.event(revisions.end() + 1)),
+                put(
+                    generation.floor(),
+                    &Floor { revision: *revisions.end(), unix_nanos: record::unix_nanos(*oldest_time) },
+                ),
+            ],
+        }
+    }
+
+    fn event_ops(&mut self, event: &Event) -> Vec<Op> {
+        let (generation, revision) = (self.generation, event.revision.number());
+        let mut ops = vec![put(generation.event(revision), &record::Event::from(event))];
+        let mut tally = |before: Option<&Revision>, remains: bool| {
+            let sum = self.head.revision_sum.wrapping_sub(before.map_or(0, Revision::number));
+            self.head = Head { revision, revision_sum: sum.wrapping_add(if remains { revision } else { 0 }) };
+        };
+        if let Some(change) = &event.allocation {
+            tally(change.before().map(|before| &before.revision), change.after().is_some());
+            ops.push(match change.after() {
+                Some(allocation) => put_allocation(generation, allocation),
+                None => Op::Delete(generation.allocation(&change.subject().space, &change.subject().owner)),
+            });
+        }
+        if let Some(change) = &event.pool {
+            tally(change.before().map(|before| &before.revision), change.after().is_some());
+            let spec = &change.subject().spec;
+            match change.after() {
+                Some(pool) => ops.push(put_pool(generation, pool)),
+                None => {
+                    ops.push(Op::Delete(generation.pool(&spec.space, &spec.name)));
+                    ops.extend(
+                        Family::ALL
+                            .iter()
+                            .map(|&family| Op::Delete(generation.cursor(&spec.space, &spec.name, family))),
+                    );
+                }
+            }
+        }
+        ops.push(put(generation.head(), &self.head));
+        ops
+    }
+}
+
+fn put(key: Key, record: &impl Message) -> Op {
+    Op::Put(key, record.encode_to_vec())
+}
+
+fn put_pool(generation: Generation, pool: &Pool) -> Op {
+    put(generation.pool(&pool.spec.space, &pool.spec.name), &record::Pool::from(pool))
+}
+
+fn put_allocation(generation: Generation, allocation: &Allocation) -> Op {
+    put(generation.allocation(&allocation.space, &allocation.owner), &record::Allocation::from(allocation))
+}
+
+fn put_cursor(generation: Generation, cursor: &Cursor) -> Op {
+    put(generation.cursor(&cursor.space, &cursor.pool, cursor.last.family()), &record::Cursor::from(cursor))
+}
+
+fn put_cooling(generation: Generation, block: &CoolingBlock) -> Op {
+    put(generation.cooling(&block.space, block.cidr), &record::Cooling::from(block))
+}
+
+fn decode<T: Message + Default>(value: &[u8]) -> Result<T, StoreError> {
+    T::decode(value).map_err(damaged)
+}
+
+fn damaged(problem: impl Display) -> StoreError {
+    StoreError::Damaged(problem.to_string())
+}

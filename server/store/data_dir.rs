@@ -1,0 +1,73 @@
+//! The data folder: who may use it, and in which format it is.
+//!
+//! Opening sled rewrites its files, so the format version stands in a plain file beside them.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{ErrorKind, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use super::{FORMAT_VERSION, StoreError};
+
+/// A data folder that no other process uses.
+pub struct DataDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl DataDir {
+    /// Locks the folder, creating it if need be, and checks its format.
+    pub fn claim(path: &Path) -> Result<Self, StoreError> {
+        let path = std::path::absolute(path).map_err(StoreError::io(path))?;
+        let new_folders = path.ancestors().take_while(|folder| !folder.exists()).count();
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(StoreError::io(&path))?;
+        path.ancestors().skip(1).take(new_folders).try_for_each(sync)?;
+
+        let lock = File::open(&path).map_err(StoreError::io(&path))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => StoreError::InUse(path.clone()),
+            TryLockError::Error(cause) => StoreError::Io { path: path.clone(), cause },
+        })?;
+        let folder = Self { path, _lock: lock };
+        folder.check_format()?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Writes a small file so that a power cut leaves all of it or none.
+    pub fn create_file(&self, name: &str, contents: &[u8]) -> Result<(), StoreError> {
+        let (path, draft) = (self.path.join(name), self.path.join(format!("{name}.new")));
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(contents)?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)
+        };
+        write().map_err(StoreError::io(&self.path))?;
+        sync(&self.path)
+    }
+
+    fn check_format(&self) -> Result<(), StoreError> {
+        let path = self.path.join("format");
+        let text = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes());
+            }
+            read => read.map_err(StoreError::io(&path))?,
+        };
+        match String::from_utf8_lossy(&text).trim().parse() {
+            Ok(1..=FORMAT_VERSION) => Ok(()),
+            Ok(newer @ 1..) => Err(StoreError::NewerFormat(newer)),
+            _ => Err(StoreError::Damaged(format!("{} does not hold a version number", path.display()))),
+        }
+    }
+}
+
+pub fn sync(path: &Path) -> Result<(), StoreError> {
+    File::open(path).and_then(|file| file.sync_all()).map_err(StoreError::io(path))
+}

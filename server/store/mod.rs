@@ -1,0 +1,73 @@
+//! Where the ledger's facts are kept.
+//!
+//! A [`Store`] is an ordered, durable map of bytes. The [`Archive`] lays the facts out in one, as the
+//! messages of [`record`].
+
+mod archive;
+mod data_dir;
+mod keys;
+pub mod record;
+mod sled;
+
+use std::{io, ops::Range, path::PathBuf};
+
+pub use self::{archive::Archive, data_dir::DataDir, sled::SledStore};
+
+/// The layout of keys and records. A release opens every earlier version, and refuses a later one.
+pub const FORMAT_VERSION: u32 = 1;
+
+pub type Key = Vec<u8>;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Op {
+    Put(Key, Vec<u8>),
+    Delete(Key),
+    DeleteRange(Range<Key>),
+}
+
+pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<(), StoreError>;
+
+pub trait Store: Send {
+    /// Visits the keys in a range, in order.
+    fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError>;
+
+    /// Applies the commands in order, each whole or not at all, and returns once they would survive a
+    /// power cut. After an error, it is unknown how many were applied.
+    fn commit(&mut self, commands: Vec<Vec<Op>>) -> Result<(), StoreError>;
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{} is in use by another cidrd; stop that one, or choose another --data-dir", .0.display())]
+    InUse(PathBuf),
+    #[error(
+        "the store has format version {0}, and this cidrd reads up to version {FORMAT_VERSION}; \
+         run the newer cidrd that wrote it. Nothing was changed"
+    )]
+    NewerFormat(u32),
+    #[error("cannot use {}: {cause}{}", path.display(), advice(cause))]
+    Io { path: PathBuf, cause: io::Error },
+    #[error(
+        "the store is damaged ({0}), so it may lack grants and is not served; move it aside, start cidrd \
+         on a new store without --pool, and restore a backup with `cidrctl import`"
+    )]
+    Damaged(String),
+}
+
+impl StoreError {
+    fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { path: path.into(), cause }
+    }
+}
+
+fn advice(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            "; the disk is full. Make room and start cidrd again: every acknowledged grant is kept"
+        }
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+            "; make the folder writable for this user, or choose another --data-dir"
+        }
+        _ => "",
+    }
+}

@@ -1,0 +1,347 @@
+//! The stored messages. They are apart from the API's, so that either can change without the other.
+//!
+//! The store holds them as protobuf and a backup as JSON, so a tag or a field's name is for ever.
+
+use std::time::{Duration, SystemTime};
+
+use cidrd::{
+    Block, Management, PoolSpec, Revision, parse_address,
+    wire::{self, FieldError, decode_cidr, parse, parse_each, parse_given, required, string, strings},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::ledger;
+
+type Labels = std::collections::BTreeMap<String, String>;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Meta {
+    #[prost(uint32, tag = "1")]
+    pub format_version: u32,
+    #[prost(string, tag = "2")]
+    pub epoch: String,
+    #[prost(uint64, tag = "3")]
+    pub generation: u64,
+}
+
+/// Rewritten by every change.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Head {
+    #[prost(uint64, tag = "1")]
+    pub revision: u64,
+    /// The wrapping sum of the revisions of all pools and allocations: a lost or outdated record changes it.
+    #[prost(fixed64, tag = "2")]
+    pub revision_sum: u64,
+}
+
+/// Where history starts, once it has lost something.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Floor {
+    #[prost(uint64, tag = "1")]
+    pub revision: u64,
+    #[prost(uint64, tag = "2")]
+    pub unix_nanos: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    #[prost(string, tag = "1")]
+    space: String,
+    #[prost(string, tag = "2")]
+    name: String,
+    #[prost(string, tag = "3")]
+    kind: String,
+    #[prost(string, repeated, tag = "4")]
+    ranges: Vec<String>,
+    #[prost(uint32, tag = "5")]
+    ipv4_prefix_length: u32,
+    #[prost(uint32, tag = "6")]
+    ipv6_prefix_length: u32,
+    #[prost(string, repeated, tag = "7")]
+    exclusions: Vec<String>,
+    #[prost(string, repeated, tag = "8")]
+    gateways: Vec<String>,
+    #[prost(string, repeated, tag = "9")]
+    draining_ranges: Vec<String>,
+    #[prost(bool, tag = "10")]
+    draining: bool,
+    #[prost(bool, tag = "11")]
+    paused: bool,
+    #[prost(string, tag = "12")]
+    strategy: String,
+    #[prost(uint64, tag = "13")]
+    cooldown_nanos: u64,
+    #[prost(bool, tag = "14")]
+    auto_select: bool,
+    #[prost(string, tag = "15")]
+    selector: String,
+    #[prost(sint32, tag = "16")]
+    priority: i32,
+    #[prost(string, optional, tag = "17")]
+    parent: Option<String>,
+    #[prost(btree_map = "string, string", tag = "18")]
+    labels: Labels,
+    #[prost(string, optional, tag = "19")]
+    manager: Option<String>,
+    #[prost(string, repeated, tag = "20")]
+    managed_ranges: Vec<String>,
+    #[prost(string, repeated, tag = "21")]
+    managed_exclusions: Vec<String>,
+    #[prost(uint64, tag = "22")]
+    revision: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Allocation {
+    #[prost(string, tag = "1")]
+    space: String,
+    #[prost(string, tag = "2")]
+    owner: String,
+    #[prost(message, repeated, tag = "3")]
+    blocks: Vec<HeldBlock>,
+    #[prost(btree_map = "string, string", tag = "4")]
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    labels: Labels,
+    #[prost(string, optional, tag = "5")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    uid: Option<String>,
+    #[prost(uint64, tag = "6")]
+    revision: u64,
+    #[prost(uint64, tag = "7")]
+    created_unix_nanos: u64,
+}
+
+/// All but `cidr` is as it was when the record was written, which is what history shows.
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct HeldBlock {
+    #[prost(string, tag = "1")]
+    cidr: String,
+    #[prost(string, optional, tag = "2")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pool: Option<String>,
+    #[prost(bool, tag = "3")]
+    #[serde(skip)]
+    conflict: bool,
+    #[prost(string, tag = "4")]
+    #[serde(skip)]
+    subnet: String,
+    #[prost(string, tag = "5")]
+    #[serde(skip)]
+    gateway: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cursor {
+    #[prost(string, tag = "1")]
+    space: String,
+    #[prost(string, tag = "2")]
+    pool: String,
+    #[prost(string, tag = "3")]
+    last: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cooling {
+    #[prost(string, tag = "1")]
+    space: String,
+    #[prost(string, tag = "2")]
+    cidr: String,
+    #[prost(string, tag = "3")]
+    owner: String,
+    #[prost(uint64, tag = "4")]
+    since_unix_nanos: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Event {
+    #[prost(uint64, tag = "1")]
+    revision: u64,
+    #[prost(uint64, tag = "2")]
+    unix_nanos: u64,
+    #[prost(string, tag = "3")]
+    caller: String,
+    #[prost(string, tag = "4")]
+    kind: String,
+    #[prost(message, optional, tag = "5")]
+    allocation: Option<Allocation>,
+    #[prost(message, optional, tag = "6")]
+    replaced_allocation: Option<Allocation>,
+    #[prost(message, optional, tag = "7")]
+    pool: Option<Pool>,
+    #[prost(message, optional, tag = "8")]
+    replaced_pool: Option<Pool>,
+}
+
+fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+pub fn unix_nanos(time: SystemTime) -> u64 {
+    nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+pub fn time(unix_nanos: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_nanos(unix_nanos)
+}
+
+fn cidr(field: &'static str, text: &str) -> Result<cidrd::Cidr, FieldError> {
+    required(field, parse_given(field, text, decode_cidr)?)
+}
+
+impl From<&cidrd::Pool> for Pool {
+    fn from(cidrd::Pool { spec, revision, .. }: &cidrd::Pool) -> Self {
+        let management = spec.management.clone().unwrap_or_default();
+        Self {
+            space: spec.space.clone(),
+            name: spec.name.clone(),
+            kind: spec.kind.to_string(),
+            ranges: strings(&spec.ranges),
+            ipv4_prefix_length: spec.prefix_length(cidrd::Family::Ipv4).into(),
+            ipv6_prefix_length: spec.prefix_length(cidrd::Family::Ipv6).into(),
+            exclusions: strings(&spec.exclusions),
+            gateways: strings(&spec.gateways),
+            draining_ranges: strings(&spec.draining_ranges),
+            draining: spec.draining,
+            paused: spec.paused,
+            strategy: spec.strategy.to_string(),
+            cooldown_nanos: nanos(spec.cooldown),
+            auto_select: spec.auto_select,
+            selector: spec.selector.to_string(),
+            priority: spec.priority,
+            parent: spec.parent.clone(),
+            labels: (&spec.labels).into(),
+            manager: spec.management.is_some().then_some(management.manager),
+            managed_ranges: strings(&management.ranges),
+            managed_exclusions: strings(&management.exclusions),
+            revision: revision.number(),
+        }
+    }
+}
+
+impl Pool {
+    /// `epoch` is any revision of the store's epoch.
+    pub fn restore(self, epoch: &Revision) -> Result<cidrd::Pool, FieldError> {
+        let length = |length: u32| Some(length.try_into().unwrap_or(u8::MAX));
+        let mut spec = PoolSpec::new(self.name, parse_each("ranges", &self.ranges, decode_cidr)?);
+        spec.space = self.space;
+        spec.kind = parse("kind", &self.kind)?;
+        spec.ipv4_prefix_length = length(self.ipv4_prefix_length);
+        spec.ipv6_prefix_length = length(self.ipv6_prefix_length);
+        spec.exclusions = parse_each("exclusions", &self.exclusions, str::parse)?;
+        spec.gateways = parse_each("gateways", &self.gateways, parse_address)?;
+        spec.draining_ranges = parse_each("draining_ranges", &self.draining_ranges, decode_cidr)?;
+        spec.draining = self.draining;
+        spec.paused = self.paused;
+        spec.strategy = parse("strategy", &self.strategy)?;
+        spec.cooldown = Duration::from_nanos(self.cooldown_nanos);
+        spec.auto_select = self.auto_select;
+        spec.selector = parse("selector", &self.selector)?;
+        spec.priority = self.priority;
+        spec.parent = self.parent;
+        spec.labels = self.labels.into_iter().collect();
+        if let Some(manager) = self.manager {
+            let management = spec.management.insert(Management::by(manager));
+            management.ranges = parse_each("managed_ranges", &self.managed_ranges, decode_cidr)?;
+            management.exclusions = parse_each("managed_exclusions", &self.managed_exclusions, str::parse)?;
+        }
+        Ok(cidrd::Pool::new(spec, epoch.with_number(self.revision)))
+    }
+}
+
+impl From<&cidrd::Allocation> for Allocation {
+    fn from(allocation: &cidrd::Allocation) -> Self {
+        let blocks = allocation.blocks.iter().map(|block| HeldBlock {
+            cidr: block.cidr.to_string(),
+            pool: block.pool.clone(),
+            conflict: block.conflict,
+            subnet: string(block.subnet),
+            gateway: string(block.gateway),
+        });
+        Self {
+            space: allocation.space.clone(),
+            owner: allocation.owner.clone(),
+            blocks: blocks.collect(),
+            labels: (&allocation.labels).into(),
+            uid: allocation.uid.clone(),
+            revision: allocation.revision.number(),
+            created_unix_nanos: unix_nanos(allocation.created),
+        }
+    }
+}
+
+impl Allocation {
+    pub fn restore(self, epoch: &Revision) -> Result<cidrd::Allocation, FieldError> {
+        let mut allocation = cidrd::Allocation::new(self.space, self.owner, time(self.created_unix_nanos));
+        allocation.blocks.reserve_exact(self.blocks.len());
+        for held in self.blocks {
+            let mut block = Block::from(cidr("cidr", &held.cidr)?);
+            block.pool = held.pool;
+            block.conflict = held.conflict;
+            block.subnet = parse_given("subnet", &held.subnet, decode_cidr)?;
+            block.gateway = parse_given("gateway", &held.gateway, parse_address)?;
+            allocation.blocks.push(block);
+        }
+        allocation.labels = self.labels.into_iter().collect();
+        allocation.uid = self.uid;
+        allocation.revision = epoch.with_number(self.revision);
+        Ok(allocation)
+    }
+}
+
+impl From<&ledger::Cursor> for Cursor {
+    fn from(cursor: &ledger::Cursor) -> Self {
+        Self { space: cursor.space.clone(), pool: cursor.pool.clone(), last: cursor.last.to_string() }
+    }
+}
+
+impl Cursor {
+    pub fn restore(self) -> Result<ledger::Cursor, FieldError> {
+        Ok(ledger::Cursor { last: cidr("last", &self.last)?, space: self.space, pool: self.pool })
+    }
+}
+
+impl From<&ledger::CoolingBlock> for Cooling {
+    fn from(block: &ledger::CoolingBlock) -> Self {
+        let (space, owner) = (block.space.clone(), block.owner.clone());
+        Self { space, owner, cidr: block.cidr.to_string(), since_unix_nanos: unix_nanos(block.since) }
+    }
+}
+
+impl Cooling {
+    pub fn restore(self) -> Result<ledger::CoolingBlock, FieldError> {
+        let (cidr, since) = (cidr("cidr", &self.cidr)?, time(self.since_unix_nanos));
+        Ok(ledger::CoolingBlock { space: self.space, owner: self.owner, cidr, since })
+    }
+}
+
+impl From<&cidrd::Event> for Event {
+    fn from(event: &cidrd::Event) -> Self {
+        let (allocation, pool) = (event.allocation.as_ref(), event.pool.as_ref());
+        Self {
+            revision: event.revision.number(),
+            unix_nanos: unix_nanos(event.time),
+            caller: event.caller.clone(),
+            kind: event.kind.to_string(),
+            allocation: allocation.map(|change| change.subject().as_ref().into()),
+            replaced_allocation: allocation.and_then(|change| change.replaced()).map(|before| before.as_ref().into()),
+            pool: pool.map(|change| change.subject().as_ref().into()),
+            replaced_pool: pool.and_then(|change| change.replaced()).map(|before| before.as_ref().into()),
+        }
+    }
+}
+
+impl Event {
+    pub fn restore(self, epoch: &Revision) -> Result<cidrd::Event, FieldError> {
+        let kind = parse("kind", &self.kind)?;
+        let mut event = cidrd::Event::new(epoch.with_number(self.revision), time(self.unix_nanos), self.caller, kind);
+        event.allocation =
+            wire::change(kind, self.allocation, self.replaced_allocation, |record| record.restore(epoch))?;
+        event.pool = wire::change(kind, self.pool, self.replaced_pool, |record| record.restore(epoch))?;
+        Ok(event)
+    }
+}
