@@ -1,1 +1,61 @@
-fn main() {}
+//! `cidrd-agent`: gives Kubernetes Nodes their pod ranges.
+//!
+//! It stores nothing. Nodes are the truth about what is in use, and the server about what is free.
+//! `spec.podCIDRs` can be written only once, so every doubt is settled by reading before writing.
+
+mod audit;
+mod cluster;
+mod context;
+mod controller;
+mod events;
+mod findings;
+mod flags;
+mod follow;
+mod leader;
+mod node;
+mod nodes;
+mod pools;
+mod problem;
+mod publish;
+mod queue;
+mod reconcile;
+mod settings;
+mod sources;
+mod waiting;
+
+use std::process::ExitCode;
+
+use cidrd::program::{exit_code, stop_signal};
+use clap::Parser;
+
+use crate::{
+    cluster::Cluster,
+    flags::{Command, Flags, RunFlags},
+    leader::Election,
+    settings::Settings,
+};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let flags = Flags::parse();
+    flags.log.start_logging();
+    match flags.command {
+        None => exit_code(run(flags.run).await),
+        Some(Command::Publish(flags)) => exit_code(publish::run(flags).await),
+        Some(Command::Audit(flags)) => audit::run(*flags).await,
+    }
+}
+
+async fn run(flags: RunFlags) -> anyhow::Result<()> {
+    let settings = Settings::new(&flags.plan)?;
+    let stop = stop_signal()?;
+    let cluster = Cluster::connect(&flags.kube).await?;
+    let election = Election::new(&cluster, &flags.election)?;
+    let work = || controller::run(&flags, &settings, &cluster);
+    let outcome = tokio::select! {
+        outcome = election.while_leading(work) => outcome,
+        () = stop => Ok(()),
+    };
+    election.resign().await;
+    outcome
+}

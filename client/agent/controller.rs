@@ -1,0 +1,223 @@
+//! The agent's main loop: sweep, then serve until the next sweep is called for.
+//!
+//! A sweep makes the server know every block that is on a Node, and no grant is made before one has
+//! finished. Each sweep opens a watch on the server. When that breaks, the server may come back with
+//! less than it had, so serving stops at once and starts again only after a new sweep.
+
+use std::{convert::Infallible, pin::pin, time::Duration};
+
+use anyhow::anyhow;
+use cidrd::{Changes, Client, EventKind, Filter, Reason};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream, FuturesUnordered},
+};
+use tracing::{debug, error, info, warn};
+
+use crate::{
+    cluster::Cluster,
+    context::{Context, Record},
+    flags::RunFlags,
+    follow, pools,
+    problem::{Problem, Remedy},
+    queue::Queue,
+    reconcile::{self, Outcome},
+    settings::Settings,
+    waiting::Waiting,
+};
+
+/// Nodes in flight at once. More would only queue inside the API server.
+const WORKERS: usize = 32;
+/// Adoption mostly waits for the server, which commits these together.
+const ADOPTERS: usize = 128;
+/// Room can appear without an event, as when a cooldown ends.
+const LOOK_FOR_ROOM: Duration = Duration::from_secs(1);
+
+type ServerWatch = BoxStream<'static, Result<Changes, cidrd::Error>>;
+
+/// Why a sweep, or the serving after it, ended early.
+pub enum Interruption {
+    /// The flags cannot work with what the server has.
+    Fatal(String),
+    Retry(String),
+}
+
+impl From<cidrd::Error> for Interruption {
+    fn from(error: cidrd::Error) -> Self {
+        match error.reason() {
+            Reason::InvalidValue | Reason::LimitExceeded => {
+                Self::Fatal(format!("the server refuses the flags: {error}"))
+            }
+            _ => Self::Retry(error.to_string()),
+        }
+    }
+}
+
+pub async fn run(flags: &RunFlags, settings: &Settings, cluster: &Cluster) -> anyhow::Result<()> {
+    let cluster_id = match settings.cluster_id.clone() {
+        Some(id) => id,
+        None => Waiting::for_(format!("the API server at {}", cluster.url)).until(async || cluster.id().await).await,
+    };
+    info!(cluster = settings.cluster_name, id = cluster_id, "starting");
+    // A retry inside the client could carry a call over to a restarted server, ahead of the sweep.
+    let server = Client::new(flags.server.clone()).without_retries();
+    let context = Context::new(settings, cluster, cluster_id, server);
+    let never: Infallible = tokio::select! {
+        never = follow::nodes(&context) => never,
+        never = follow::service_cidrs(&context) => never,
+        never = context.events.write_all(cluster.with_own_limit()) => never,
+        error = sweep_and_serve(&context, flags.sweep_interval) => return Err(error),
+    };
+    match never {}
+}
+
+async fn sweep_and_serve(context: &Context<'_>, sweep_interval: Duration) -> anyhow::Error {
+    let (mut node_lists, mut service_cidrs) = (context.node_lists.subscribe(), context.service_cidrs.subscribe());
+    node_lists.wait_for(|&count| count > 0).await.ok();
+    service_cidrs.wait_for(Option::is_some).await.ok();
+    let mut waiting = Waiting::for_(format!("the cidrd server at {}", context.server.endpoint()));
+    let mut has_served = false;
+    loop {
+        node_lists.mark_unchanged();
+        service_cidrs.mark_unchanged();
+        let next_sweep = async {
+            tokio::select! {
+                () = tokio::time::sleep(sweep_interval) => {}
+                _ = node_lists.changed() => {}
+                _ = service_cidrs.changed() => {}
+            }
+        };
+        let outcome = match sweep(context).await {
+            Ok(changes) => {
+                waiting.succeeded();
+                if !std::mem::replace(&mut has_served, true) {
+                    info!(nodes = context.nodes.borrow().iter().count(), "serving Nodes");
+                }
+                serve(context, changes, next_sweep).await
+            }
+            Err(interruption) => Err(interruption),
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Interruption::Retry(why)) => waiting.failed(why).await,
+            Err(Interruption::Fatal(why)) => return anyhow!(why),
+        }
+    }
+}
+
+async fn sweep(context: &Context<'_>) -> Result<ServerWatch, Interruption> {
+    let (space, prefix) = (&context.settings.space, context.settings.owner_prefix());
+    pools::prepare(context).await?;
+    let allocations = context.server.list_allocations(&Filter::space(space).owner_prefix(&prefix)).await?;
+    let changes = context.server.watch_until_disconnected(&Filter::space(space), Some(&allocations.revision)).await?;
+    let pools = context.server.list_pools(Some(space)).await?.items;
+
+    if let Some(other) = allocations.items.iter().find_map(|allocation| context.other_cluster(allocation)) {
+        // If both clusters already have Nodes under the name, stopping one would help neither.
+        if !allocations.items.iter().any(|allocation| context.is_ours(allocation)) {
+            return Err(Interruption::Fatal(context.name_clash(other)));
+        }
+        error!("{}", context.name_clash(other));
+    }
+    let by_node =
+        allocations.items.into_iter().filter_map(|it| Some((it.owner.strip_prefix(&prefix)?.to_owned(), it.into())));
+    let pools = pools.into_iter().map(|pool| (pool.spec.name.clone(), pool)).collect();
+    context.record.replace(Record { allocations: by_node.collect(), pools });
+
+    let unrecorded: Vec<_> =
+        context.nodes.borrow().iter().filter(|node| reconcile::is_unrecorded(context, node)).cloned().collect();
+    let adoptions = stream::iter(&unrecorded).map(async |node| match reconcile::adopt(context, node).await {
+        // The guard before each patch keeps the blocks of such a Node safe, and serving reports it.
+        Ok(()) | Err(Problem::Refused(_) | Problem::Outdated) => Ok(()),
+        Err(problem) => Err(Interruption::Retry(format!("cannot adopt Node {}: {problem}", node.name))),
+    });
+    adoptions.buffer_unordered(ADOPTERS).try_collect::<()>().await?;
+    pools::reopen(context).await?;
+    context.events.forget_old();
+    debug!(adopted = unrecorded.len(), "swept");
+    Ok(changes)
+}
+
+/// Looks at every Node and every allocation once, and then at those that change.
+async fn serve(
+    context: &Context<'_>,
+    mut changes: ServerWatch,
+    next_sweep: impl Future<Output = ()>,
+) -> Result<(), Interruption> {
+    let mut queue = Queue::default();
+    context.nodes.borrow().iter().for_each(|node| queue.add(node.name.clone()));
+    context.record.borrow().allocations.keys().for_each(|name| queue.add(name.clone()));
+
+    let (mut next_sweep, mut is_sweep_due) = (pin!(next_sweep), false);
+    let mut look_for_room = tokio::time::interval(LOOK_FOR_ROOM);
+    let mut running = FuturesUnordered::new();
+    loop {
+        context.nodes.borrow_mut().take_changed().into_iter().for_each(|name| queue.add(name));
+        while !is_sweep_due
+            && running.len() < WORKERS
+            && let Some(name) = queue.start_next()
+        {
+            running.push(async move { (reconcile::reconcile(context, &name).await, name) });
+        }
+        if is_sweep_due && running.is_empty() {
+            return Ok(());
+        }
+        tokio::select! {
+            biased;
+            Some(message) = changes.next() => is_sweep_due |= follow_server(context, &mut queue, &message?),
+            Some((outcome, name)) = running.next() => settle(context, &mut queue, name, outcome)?,
+            () = context.nodes_changed.notified() => {}
+            () = queue.retry_due() => {}
+            _ = look_for_room.tick() => queue.wake(1),
+            () = &mut next_sweep, if !is_sweep_due => is_sweep_due = true,
+        }
+    }
+}
+
+/// Returns whether the changes call for a sweep.
+fn follow_server(context: &Context<'_>, queue: &mut Queue, changes: &Changes) -> bool {
+    let prefix = context.settings.owner_prefix();
+    let mut lost_the_pool = false;
+    for event in &changes.events {
+        context.record.borrow_mut().apply(event, &prefix).into_iter().for_each(|name| queue.add(name));
+        match &event.pool {
+            Some(change) if event.kind == EventKind::PoolDeleted => {
+                lost_the_pool |= context.settings.pool.as_ref() == Some(&change.subject().spec.name);
+            }
+            Some(change) if crate::sources::host_prefix::is_host_prefix(change.subject()) => queue.wake(1),
+            Some(_) => queue.wake(usize::MAX),
+            None if event.kind != EventKind::Allocated => queue.wake(1),
+            None => {}
+        }
+    }
+    lost_the_pool
+}
+
+fn settle(
+    context: &Context<'_>,
+    queue: &mut Queue,
+    name: String,
+    outcome: Result<Outcome, Problem>,
+) -> Result<(), Interruption> {
+    match outcome.map_err(|problem| (problem.remedy(), problem)) {
+        Ok(Outcome::Settled) => queue.done(name),
+        Ok(Outcome::Assigned) => {
+            queue.done(name);
+            // Where there was room for one, there may be room for more.
+            queue.wake(2);
+        }
+        Err((Remedy::Reconnect, problem)) => return Err(Interruption::Retry(problem.to_string())),
+        Err((remedy, problem)) => {
+            match (problem.warning(), context.nodes.borrow().get(&name)) {
+                (Some(warning), Some(node)) => context.events.warn(&node, warning, &problem),
+                (Some(_), None) => warn!(node = name, "cannot release the blocks of a deleted Node yet: {problem}"),
+                (None, _) => debug!(node = name, "trying again: {problem}"),
+            }
+            match remedy {
+                Remedy::Park { wanted } => queue.park(name, wanted),
+                _ => queue.retry(name),
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! The command line. Flags that kube-controller-manager has keep its names, meanings and defaults.
+
+use std::{net::Ipv6Addr, num::NonZero, path::PathBuf, time::Duration};
+
+use cidrd::{
+    Cidr, DEFAULT_SPACE, Endpoint,
+    program::{DEFAULT_SERVER, LogFlags},
+};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
+
+use crate::{audit::AuditFlags, publish::PublishFlags};
+
+/// Gives Kubernetes Nodes their pod ranges from a cidrd server.
+#[derive(Debug, Parser)]
+#[command(name = "cidrd-agent", version, args_conflicts_with_subcommands = true)]
+#[command(after_help = "Examples:\n  cidrd-agent --cluster-cidr 10.32.0.0/12,fd00:10::/48\n  cidrd-agent --pool pods")]
+pub struct Flags {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub run: RunFlags,
+    #[command(flatten)]
+    pub log: LogFlags,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Keep this Node's cidrd.io/host-prefixes annotation in line with its interfaces
+    Publish(PublishFlags),
+    /// Report what is wrong with the Nodes' pod ranges, and change nothing
+    Audit(Box<AuditFlags>),
+}
+
+#[derive(Debug, Args)]
+pub struct RunFlags {
+    /// The cidrd server
+    #[arg(long, env = "CIDRD_SERVER", default_value = DEFAULT_SERVER, value_name = "URL")]
+    pub server: Endpoint,
+    /// How often to compare every Node with the server
+    #[arg(long, env = "CIDRD_SWEEP_INTERVAL", default_value = "5m", value_name = "DURATION", value_parser = period)]
+    pub sweep_interval: Duration,
+    #[command(flatten)]
+    pub plan: PlanFlags,
+    #[command(flatten)]
+    pub kube: KubeFlags,
+    #[command(flatten)]
+    pub election: ElectionFlags,
+}
+
+/// Which blocks Nodes get.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Address plan")]
+pub struct PlanFlags {
+    /// The pods' ranges, one per family, in the order that Nodes get them; kept in the pool CLUSTER_NAME-pods
+    #[arg(long, env = "CIDRD_CLUSTER_CIDR", value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = range)]
+    pub cluster_cidr: Vec<Cidr>,
+    /// Use an operator's pool instead, and never change it
+    #[arg(long, env = "CIDRD_POOL", value_name = "NAME", conflicts_with = "cluster_cidr")]
+    pub pool: Option<String>,
+    /// The services' ranges, which no Node gets
+    #[arg(long, env = "CIDRD_SERVICE_CLUSTER_IP_RANGE", value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = range)]
+    pub service_cluster_ip_range: Vec<Cidr>,
+    /// A Node's block size in a single-stack cluster [default: 24 or 64]
+    #[arg(long, env = "CIDRD_NODE_CIDR_MASK_SIZE", value_name = "N")]
+    pub node_cidr_mask_size: Option<u8>,
+    /// A Node's IPv4 block size [default: 24, or that of --pool]
+    #[arg(long, env = "CIDRD_NODE_CIDR_MASK_SIZE_IPV4", value_name = "N")]
+    pub node_cidr_mask_size_ipv4: Option<u8>,
+    /// A Node's IPv6 block size [default: 64, or that of --pool, or by the host's prefix]
+    #[arg(long, env = "CIDRD_NODE_CIDR_MASK_SIZE_IPV6", value_name = "N")]
+    pub node_cidr_mask_size_ipv6: Option<u8>,
+    /// Accepted from kube-controller-manager's flags; it must be true
+    #[arg(long, env = "CIDRD_ALLOCATE_NODE_CIDRS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "true", default_missing_value = "true")]
+    pub allocate_node_cidrs: bool,
+    /// Where blocks come from, unless a source flag says
+    #[arg(long, env = "CIDRD_CIDR_ALLOCATOR_TYPE", default_value = "RangeAllocator", value_name = "TYPE")]
+    pub cidr_allocator_type: AllocatorType,
+    /// Where IPv4 blocks come from [default: pool]
+    #[arg(long, env = "CIDRD_IPV4_SOURCE", value_name = "SOURCE")]
+    pub ipv4_source: Option<Ipv4Source>,
+    /// Where IPv6 blocks come from [default: pool]
+    #[arg(long, env = "CIDRD_IPV6_SOURCE", value_name = "SOURCE")]
+    pub ipv6_source: Option<Ipv6Source>,
+    /// Let a Node's labels choose among the auto_select pools, before the cluster's own
+    #[arg(long, env = "CIDRD_SELECT_POOLS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub select_pools: bool,
+    /// Let a Node's annotations pin it to a pool, a size or a block
+    #[arg(long, env = "CIDRD_ALLOW_PINNING", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub allow_pinning: bool,
+    /// The only ranges in which a Node may claim a host prefix [default: any]
+    #[arg(long, env = "CIDRD_HOST_PREFIX_ALLOW", value_name = "CIDR[,CIDR]", value_delimiter = ',')]
+    pub host_prefix_allow: Vec<Cidr>,
+    /// Gateways to keep out of blocks from a host's prefix; one such as ::1 counts from the start of each prefix
+    #[arg(long, env = "CIDRD_HOST_PREFIX_GATEWAY", value_name = "ADDRESS[,ADDRESS]", value_delimiter = ',')]
+    pub host_prefix_gateway: Vec<Ipv6Addr>,
+    /// Give a Node that has published that it has no prefix a block of the cluster's IPv6 range
+    #[arg(long, env = "CIDRD_HOST_PREFIX_FALLBACK", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub host_prefix_fallback: bool,
+    /// Names the cluster's pool and owners; unique among the clusters of a space
+    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME")]
+    pub cluster_name: String,
+    /// For a rebuilt cluster: the ID of the one that it replaces [default: the UID of kube-system]
+    #[arg(long, env = "CIDRD_CLUSTER_ID", value_name = "ID")]
+    pub cluster_id: Option<String>,
+    /// The routing domain that the cluster is in
+    #[arg(long, env = "CIDRD_SPACE", default_value = DEFAULT_SPACE, value_name = "NAME")]
+    pub space: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum AllocatorType {
+    RangeAllocator,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Ipv4Source {
+    Pool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Ipv6Source {
+    Pool,
+    HostPrefix,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct KubeFlags {
+    /// [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, env = "CIDRD_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Requests per second to the API server; a negative number lifts the limit
+    #[arg(long, env = "CIDRD_KUBE_API_QPS", default_value_t = 20.0, value_name = "N", allow_negative_numbers = true)]
+    pub kube_api_qps: f64,
+    /// Requests that may go at once, above that rate
+    #[arg(long, env = "CIDRD_KUBE_API_BURST", default_value = "30", value_name = "N")]
+    pub kube_api_burst: NonZero<u32>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Leader election")]
+pub struct ElectionFlags {
+    /// Work only while holding a Lease. Two agents at once are harmless, so this only saves work
+    #[arg(long, env = "CIDRD_LEADER_ELECT", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "true", default_missing_value = "true")]
+    pub leader_elect: bool,
+    /// How long a silent leader is waited for
+    #[arg(long, env = "CIDRD_LEADER_ELECT_LEASE_DURATION", default_value = "15s", value_name = "DURATION", value_parser = period)]
+    pub leader_elect_lease_duration: Duration,
+    /// How long a leader goes on without renewing
+    #[arg(long, env = "CIDRD_LEADER_ELECT_RENEW_DEADLINE", default_value = "10s", value_name = "DURATION", value_parser = period)]
+    pub leader_elect_renew_deadline: Duration,
+    /// How often to take or renew the Lease
+    #[arg(long, env = "CIDRD_LEADER_ELECT_RETRY_PERIOD", default_value = "2s", value_name = "DURATION", value_parser = period)]
+    pub leader_elect_retry_period: Duration,
+    /// The Lease's name
+    #[arg(long, env = "CIDRD_LEADER_ELECT_RESOURCE_NAME", default_value = "cidrd-agent", value_name = "NAME")]
+    pub leader_elect_resource_name: String,
+    /// The Lease's namespace
+    #[arg(long, env = "CIDRD_LEADER_ELECT_RESOURCE_NAMESPACE", default_value = "kube-system", value_name = "NAME")]
+    pub leader_elect_resource_namespace: String,
+}
+
+/// kube-controller-manager takes a range with host bits to mean the block around it.
+fn range(text: &str) -> Result<Cidr, cidrd::AddressError> {
+    Cidr::parse_interface(text).map(|(_, block)| block)
+}
+
+pub fn period(text: &str) -> anyhow::Result<Duration> {
+    let period = humantime::parse_duration(text)?;
+    anyhow::ensure!(
+        (Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&period),
+        "must be from 10ms to 24h"
+    );
+    Ok(period)
+}

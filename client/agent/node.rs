@@ -1,0 +1,161 @@
+//! A Node, cut down while it is parsed to the little that the agent needs.
+
+use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
+
+use cidrd::{AddressError, Cidr, Labels, parse_address};
+use k8s_openapi::ClusterResourceScope;
+use kube::api::ObjectMeta;
+use serde::{Deserialize, de::IgnoredAny};
+
+use crate::sources::host_prefix;
+
+const OUR_ANNOTATIONS: &str = "cidrd.io/";
+const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Node {
+    pub name: String,
+    pub uid: String,
+    pub labels: Labels,
+    /// Only ours.
+    pub annotations: Labels,
+    pub blocks: Vec<Cidr>,
+    /// From its status, and from the prefixes that it published.
+    pub addresses: Vec<IpAddr>,
+    pub is_terminating: bool,
+    /// The cloud controller has yet to fill in its labels and provider ID.
+    pub is_uninitialized: bool,
+}
+
+/// What kube's watcher needs of an object, around a [`Node`].
+#[derive(Debug, Clone, Deserialize)]
+#[serde(from = "Json")]
+pub struct NodeObject {
+    meta: ObjectMeta,
+    pub node: Node,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Json {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: String,
+    uid: String,
+    resource_version: Option<String>,
+    deletion_timestamp: Option<IgnoredAny>,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
+    taints: Vec<Taint>,
+}
+
+#[derive(Deserialize)]
+struct Taint {
+    key: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    address: String,
+}
+
+impl From<Json> for NodeObject {
+    fn from(Json { metadata, spec, status }: Json) -> Self {
+        let annotations: Labels =
+            metadata.annotations.into_iter().filter(|(key, _)| key.starts_with(OUR_ANNOTATIONS)).collect();
+        let published = annotations.get(host_prefix::ANNOTATION).and_then(|text| host_prefix::parse(text).ok());
+        let reported = status.addresses.iter().filter_map(|entry| parse_address(&entry.address).ok());
+        let mut addresses: Vec<_> =
+            reported.chain(published.into_iter().flatten().map(|(address, _)| address)).collect();
+        addresses.sort();
+        addresses.dedup();
+        let meta = ObjectMeta {
+            name: Some(metadata.name.clone()),
+            resource_version: metadata.resource_version,
+            ..Default::default()
+        };
+        let node = Node {
+            name: metadata.name,
+            uid: metadata.uid,
+            labels: metadata.labels.into_iter().collect(),
+            annotations,
+            blocks: spec.pod_cidrs.iter().filter_map(|text| as_kubernetes_reads(text)).collect(),
+            addresses,
+            is_terminating: metadata.deletion_timestamp.is_some(),
+            is_uninitialized: spec.taints.iter().any(|taint| taint.key == UNINITIALIZED),
+        };
+        Self { meta, node }
+    }
+}
+
+/// Before 1.36 the API server stores CIDRs with host bits, leading zeros or IPv4-mapped addresses.
+pub fn as_kubernetes_reads(text: &str) -> Option<Cidr> {
+    match Cidr::parse_interface(text) {
+        Ok((_, block)) => Some(block),
+        Err(AddressError::LeadingZeros { likely, .. } | AddressError::Ipv4Mapped { likely, .. }) => {
+            as_kubernetes_reads(&likely)
+        }
+        Err(_) => None,
+    }
+}
+
+impl kube::Resource for NodeObject {
+    type DynamicType = ();
+    type Scope = ClusterResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        "Node".into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        "nodes".into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.meta
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.meta
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sloppy_pod_cidrs_mean_what_they_do_to_kubernetes() {
+        for stored in ["10.8.0.7/24", "010.008.0.0/024", "::ffff:10.8.0.0/120"] {
+            assert_eq!(as_kubernetes_reads(stored), "10.8.0.0/24".parse().ok(), "{stored}");
+        }
+    }
+}

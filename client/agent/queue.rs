@@ -1,0 +1,132 @@
+//! Which Node to look at next. A name is never handed out twice at once, and a change to it is never missed.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use tokio_util::time::DelayQueue;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub struct Queue {
+    ready: VecDeque<String>,
+    states: HashMap<String, State>,
+    failures: HashMap<String, u32>,
+    retries: DelayQueue<String>,
+    retrying: HashSet<String>,
+    /// By what they wait for. One freed block wakes one of each group, and not thousands.
+    parked: BTreeMap<String, VecDeque<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Ready,
+    Running,
+    /// Changed while it was running.
+    RunAgain,
+    Parked,
+}
+
+impl Queue {
+    pub fn add(&mut self, name: String) {
+        match self.states.get_mut(&name) {
+            Some(State::Ready | State::RunAgain) => {}
+            Some(state @ State::Running) => *state = State::RunAgain,
+            Some(State::Parked) | None => {
+                self.states.insert(name.clone(), State::Ready);
+                self.ready.push_back(name);
+            }
+        }
+    }
+
+    pub fn start_next(&mut self) -> Option<String> {
+        let name = self.ready.pop_front()?;
+        self.states.insert(name.clone(), State::Running);
+        Some(name)
+    }
+
+    pub fn done(&mut self, name: String) {
+        self.failures.remove(&name);
+        self.finish(&name);
+    }
+
+    pub fn retry(&mut self, name: String) {
+        let failures = self.failures.entry(name.clone()).or_default();
+        let backoff = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_BACKOFF);
+        *failures += 1;
+        if !self.finish(&name) && self.retrying.insert(name.clone()) {
+            self.retries.insert(name, backoff);
+        }
+    }
+
+    pub fn park(&mut self, name: String, wanted: String) {
+        self.failures.remove(&name);
+        if !self.finish(&name) {
+            self.states.insert(name.clone(), State::Parked);
+            self.parked.entry(wanted).or_default().push_back(name);
+        }
+    }
+
+    /// Wakes up to `count` Nodes of each group, those that have waited longest first.
+    pub fn wake(&mut self, count: usize) {
+        let mut woken = Vec::new();
+        for group in self.parked.values_mut() {
+            // A name stays in its group when a change to the Node takes it out of the parked state.
+            let still_parked =
+                std::iter::from_fn(|| group.pop_front()).filter(|name| self.states.get(name) == Some(&State::Parked));
+            woken.extend(still_parked.take(count));
+        }
+        self.parked.retain(|_, group| !group.is_empty());
+        woken.into_iter().for_each(|name| self.add(name));
+    }
+
+    /// Resolves when a retry has become due.
+    pub async fn retry_due(&mut self) {
+        let Some(due) = self.retries.next().await else { return std::future::pending().await };
+        self.retrying.remove(due.get_ref());
+        self.add(due.into_inner());
+    }
+
+    /// Returns whether the name went straight back into the queue.
+    fn finish(&mut self, name: &str) -> bool {
+        let again = self.states.remove(name) == Some(State::RunAgain);
+        if again {
+            self.add(name.to_owned());
+        }
+        again
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_change_during_a_run_causes_one_more_run_afterwards() {
+        let mut queue = Queue::default();
+        queue.add("a".into());
+        let name = queue.start_next().unwrap();
+        queue.add("a".into());
+        queue.add("a".into());
+        assert_eq!(queue.start_next(), None);
+        queue.park(name, "room".into());
+        assert_eq!(queue.start_next().as_deref(), Some("a"));
+        assert_eq!(queue.start_next(), None);
+    }
+
+    #[tokio::test]
+    async fn waking_takes_the_longest_waiter_of_each_group() {
+        let mut queue = Queue::default();
+        for (name, wanted) in [("a", "x"), ("b", "x"), ("c", "y")] {
+            queue.add(name.into());
+            let name = queue.start_next().unwrap();
+            queue.park(name, wanted.into());
+        }
+        queue.wake(1);
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| queue.start_next())), ["a", "c"]);
+    }
+}

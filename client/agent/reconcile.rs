@@ -1,0 +1,176 @@
+//! Brings one Node and its allocation in line.
+//!
+//! Before anything is released or taken over, the allocation is read, then the Node is read live, and
+//! then the change is sent with the allocation's revision. So no delay anywhere can free a newer grant.
+
+use cidrd::{AdoptRequest, Allocation, Cidr, Reason, ReleaseRequest, wire::listed};
+use tracing::{info, warn};
+
+use crate::{
+    context::Context,
+    events::Warning,
+    findings,
+    node::Node,
+    problem::Problem,
+    sources::{self, host_prefix},
+};
+
+pub enum Outcome {
+    Assigned,
+    Settled,
+}
+
+pub async fn reconcile(context: &Context<'_>, name: &str) -> Result<Outcome, Problem> {
+    let node = context.nodes.borrow().get(name);
+    match node {
+        None => release_if_gone(context, name).await?,
+        Some(node) if !node.blocks.is_empty() => {
+            match context.recorded(name).filter(|held| is_record_of(context, held, &node)) {
+                Some(held) => findings::report(context, &node, &held).await?,
+                None => adopt(context, &node).await?,
+            }
+        }
+        // It keeps any grant until it is gone, since a patch may still land.
+        Some(node) if node.is_terminating => {}
+        Some(node) => return assign(context, &node).await,
+    }
+    Ok(Outcome::Settled)
+}
+
+/// Whether a Node has, or may have, blocks that the server is not known to have.
+pub fn is_unrecorded(context: &Context<'_>, node: &Node) -> bool {
+    !context.nodes.borrow().blocks_in_use(&node.name).is_empty()
+        && context.recorded(&node.name).is_none_or(|held| !is_record_of(context, &held, node))
+}
+
+fn is_record_of(context: &Context<'_>, held: &Allocation, node: &Node) -> bool {
+    let blocks = context.nodes.borrow().blocks_in_use(&node.name);
+    context.is_ours(held) && held.uid.as_ref() == Some(&node.uid) && held.cidrs().eq(blocks)
+}
+
+/// Records the blocks that a Node has, in place of whatever its name held.
+pub async fn adopt(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
+    let held = read_allocation(context, node).await?;
+    let blocks = context.nodes.borrow().blocks_in_use(&node.name);
+    if blocks.is_empty() || held.as_ref().is_some_and(|held| is_record_of(context, held, node)) {
+        return Ok(());
+    }
+    if context.nodes.borrow().get(&node.name).is_none_or(|known| known.uid != node.uid) {
+        return Err(Problem::Outdated);
+    }
+    let mut request =
+        AdoptRequest::new(context.owner(&node.name), blocks.clone()).space(&context.settings.space).uid(&node.uid);
+    request.labels = context.labels();
+    if let Some(held) = &held {
+        if held.uid.as_ref() != Some(&node.uid) {
+            read_same_node(context, node).await?;
+            request.revision = Some(held.revision.clone());
+        } else if node.blocks.is_empty() {
+            // Our own patch may never have landed, and is no reason to replace a grant that another agent may use.
+            return Ok(());
+        } else if !held.cidrs().eq(blocks.iter().copied()) {
+            let message = format!(
+                "the Node has {} in place of its grant {}; is another allocator running, such as kube-controller-manager's?",
+                listed(&blocks),
+                listed(held.cidrs())
+            );
+            context.events.warn(node, Warning::AssignedElsewhere, message);
+        }
+    }
+    match context.server.adopt(request).await {
+        Err(error) if matches!(error.reason(), Reason::UidConflict | Reason::RevisionMismatch) => {
+            return Err(Problem::Outdated);
+        }
+        adopted => adopted?,
+    };
+    info!(node = node.name, blocks = listed(&blocks), "adopted");
+    Ok(())
+}
+
+async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> {
+    findings::addresses_in_blocks(context, node);
+    let grant = obtain_grant(context, node).await?;
+    let blocks: Vec<Cidr> = grant.cidrs().collect();
+    let guard = context.nodes.borrow_mut().claim(node, &blocks);
+    if let Err((block, holder)) = guard {
+        warn!(node = node.name, holder = holder.name, %block, "the server granted a block that a Node has; asking again");
+        let adopted = adopt(context, &holder).await;
+        release(context, &node.name, &grant).await?;
+        return Err(adopted.err().filter(|problem| problem.warning().is_none()).unwrap_or(Problem::Outdated));
+    }
+    if let Err(error) = context.cluster.assign(node, &blocks).await {
+        // The patch may have been applied all the same, so the grant stays, and the Node decides.
+        return match read_same_node(context, node).await {
+            Ok(live) if !live.blocks.is_empty() => Ok(Outcome::Settled),
+            Err(Problem::Outdated) => Ok(Outcome::Settled),
+            _ => Err(Problem::Patch {
+                blocks,
+                pools: listed(grant.blocks.iter().filter_map(|it| it.pool.as_ref())),
+                error,
+            }),
+        };
+    }
+    info!(node = node.name, blocks = listed(&blocks), "assigned");
+    context.nodes.borrow_mut().learn_blocks(node, blocks);
+    Ok(Outcome::Assigned)
+}
+
+async fn obtain_grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Problem> {
+    match sources::grant(context, node).await {
+        Err(Problem::Server(error)) if matches!(error.reason(), Reason::UidConflict | Reason::OwnerConflict) => {}
+        granted => return granted,
+    }
+    let held = read_allocation(context, node).await?.ok_or(Problem::Outdated)?;
+    match &held.uid {
+        // Granted under earlier flags. A patch with it may be on its way, so it stands.
+        Some(uid) if *uid == node.uid => Ok(held),
+        // An operator reserved it for a Node of this name.
+        None => {
+            let mut request = AdoptRequest::new(&held.owner, held.cidrs()).space(&held.space).uid(&node.uid);
+            request.labels = context.labels();
+            Ok(context.server.adopt(request.revision(held.revision.clone())).await?.allocation)
+        }
+        Some(_) => {
+            if read_same_node(context, node).await?.blocks.is_empty() {
+                release(context, &node.name, &held).await?;
+            }
+            Err(Problem::Outdated)
+        }
+    }
+}
+
+async fn release_if_gone(context: &Context<'_>, name: &str) -> Result<(), Problem> {
+    let Some(held) = context.recorded(name).filter(|held| context.is_ours(held)) else { return Ok(()) };
+    match context.cluster.read_live(name).await? {
+        None => release(context, name, &held).await,
+        // The watch has yet to bring it. Should it go again unseen, the next sweep finds that.
+        Some(_) => Ok(()),
+    }
+}
+
+async fn release(context: &Context<'_>, name: &str, held: &Allocation) -> Result<(), Problem> {
+    if context.server.release(ReleaseRequest::of(held)).await?.is_released() {
+        info!(node = name, blocks = listed(held.cidrs()), "released");
+    }
+    Ok(host_prefix::clean_up_after(context, held).await?)
+}
+
+/// What the server has under the Node's name, unless that is another cluster's.
+async fn read_allocation(context: &Context<'_>, node: &Node) -> Result<Option<Allocation>, Problem> {
+    let held = context.server.get_allocation(&context.settings.space, &context.owner(&node.name)).await?;
+    match held.as_ref().and_then(|held| context.other_cluster(held)) {
+        Some(other) => Err(Problem::Refused(context.name_clash(other))),
+        None => Ok(held),
+    }
+}
+
+/// Reads the Node live, and fails if this incarnation is gone. If it is not, every other one is dead.
+async fn read_same_node(context: &Context<'_>, node: &Node) -> Result<Node, Problem> {
+    let live = context.cluster.read_live(&node.name).await?.filter(|live| live.uid == node.uid);
+    let mut nodes = context.nodes.borrow_mut();
+    match &live {
+        Some(live) => nodes.learn_blocks(node, live.blocks.clone()),
+        None => nodes.remove(node),
+    }
+    live.ok_or(Problem::Outdated)
+}

@@ -1,0 +1,160 @@
+//! The address plan's flags, checked against each other.
+
+use std::{collections::BTreeMap, net::Ipv6Addr};
+
+use anyhow::{bail, ensure};
+use cidrd::{Cidr, Family, PoolSpec};
+
+use crate::{
+    flags::{Ipv4Source, Ipv6Source, PlanFlags},
+    sources::Source,
+};
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub cluster_name: String,
+    pub cluster_id: Option<String>,
+    pub space: String,
+    /// `--pool`, or the pool that holds `cluster_ranges`.
+    pub pool: Option<String>,
+    pub cluster_ranges: Vec<Cidr>,
+    pub service_ranges: Vec<Cidr>,
+    /// The block sizes that flags give.
+    pub mask_sizes: BTreeMap<Family, u8>,
+    /// The sources that flags give.
+    pub sources: BTreeMap<Family, Source>,
+    pub select_pools: bool,
+    pub allow_pinning: bool,
+    pub host_prefix_allow: Vec<Cidr>,
+    pub host_prefix_gateways: Vec<Ipv6Addr>,
+    pub host_prefix_fallback: bool,
+}
+
+impl Settings {
+    /// Settings that can serve Nodes.
+    pub fn new(flags: &PlanFlags) -> anyhow::Result<Self> {
+        let settings = Self::for_reading(flags)?;
+        ensure!(flags.allocate_node_cidrs, "--allocate-node-cidrs=false leaves the agent nothing to do");
+        let has_pools = settings.pool.is_some() || settings.select_pools;
+        let needs_pools =
+            settings.sources.is_empty() || settings.sources.values().any(|&source| source == Source::Pool);
+        ensure!(has_pools || !needs_pools, "give --cluster-cidr, or --pool to use a pool that the server has");
+        let is_managed = !settings.cluster_ranges.is_empty();
+        let lacks =
+            |family| !has_pools || (is_managed && !settings.select_pools && settings.cluster_range(family).is_none());
+        for (&family, _) in settings.sources.iter().filter(|&(_, &source)| source == Source::Pool) {
+            ensure!(!lacks(family), "{family} is to come from the pool, but --cluster-cidr has no {family} range");
+        }
+        ensure!(
+            !(settings.host_prefix_fallback && lacks(Family::Ipv6)),
+            "--host-prefix-fallback needs an IPv6 range to fall back to, in --cluster-cidr or --pool"
+        );
+        Ok(settings)
+    }
+
+    /// Settings that agree with each other, but may say nothing of where blocks come from.
+    pub fn for_reading(flags: &PlanFlags) -> anyhow::Result<Self> {
+        one_per_family("--cluster-cidr", &flags.cluster_cidr)?;
+        one_per_family("--service-cluster-ip-range", &flags.service_cluster_ip_range)?;
+        let name = flags.cluster_name.trim();
+        let plain = |c: char| c.is_ascii_alphanumeric();
+        ensure!(
+            name.starts_with(plain) && name.len() <= 128 && name.chars().all(|c| plain(c) || "-_.".contains(c)),
+            "--cluster-name {name:?} must be up to 128 letters, digits, \"-\", \"_\" and \".\""
+        );
+        let ipv4 = flags.ipv4_source.map(|source| match source {
+            Ipv4Source::Pool => (Family::Ipv4, Source::Pool),
+        });
+        let ipv6 = flags.ipv6_source.map(|source| match source {
+            Ipv6Source::Pool => (Family::Ipv6, Source::Pool),
+            Ipv6Source::HostPrefix => (Family::Ipv6, Source::HostPrefix),
+        });
+        let managed_pool = (!flags.cluster_cidr.is_empty()).then(|| format!("{name}-pods"));
+        let given = |text: &Option<String>| cidrd::wire::given(text.as_deref()?);
+        let mut settings = Self {
+            cluster_name: name.to_owned(),
+            cluster_id: given(&flags.cluster_id),
+            space: cidrd::wire::decode_space(&flags.space),
+            pool: managed_pool.or(given(&flags.pool)),
+            cluster_ranges: flags.cluster_cidr.clone(),
+            service_ranges: flags.service_cluster_ip_range.clone(),
+            mask_sizes: BTreeMap::new(),
+            sources: ipv4.into_iter().chain(ipv6).collect(),
+            select_pools: flags.select_pools,
+            allow_pinning: flags.allow_pinning,
+            host_prefix_allow: flags.host_prefix_allow.clone(),
+            host_prefix_gateways: flags.host_prefix_gateway.clone(),
+            host_prefix_fallback: flags.host_prefix_fallback,
+        };
+        settings.mask_sizes = settings.checked_mask_sizes(flags)?;
+        for range in &settings.cluster_ranges {
+            let size = settings.managed_mask_size(range.family());
+            ensure!(
+                range.prefix_length() <= size,
+                "--cluster-cidr {range} is smaller than one Node's /{size}; widen it, or set {}",
+                mask_flag(range.family())
+            );
+        }
+        Ok(settings)
+    }
+
+    /// Whether the agent keeps its pool in line with `--cluster-cidr`.
+    pub fn manages_pool(&self) -> bool {
+        !self.cluster_ranges.is_empty()
+    }
+
+    pub fn cluster_range(&self, family: Family) -> Option<Cidr> {
+        self.cluster_ranges.iter().copied().find(|range| range.family() == family)
+    }
+
+    pub fn managed_mask_size(&self, family: Family) -> u8 {
+        self.mask_sizes.get(&family).copied().unwrap_or_else(|| PoolSpec::default().prefix_length(family))
+    }
+
+    pub fn owner_prefix(&self) -> String {
+        format!("node/{}/", self.cluster_name)
+    }
+
+    fn checked_mask_sizes(&self, flags: &PlanFlags) -> anyhow::Result<BTreeMap<Family, u8>> {
+        // To kube-controller-manager, 0 means not given.
+        let given = |size: Option<u8>| size.filter(|&size| size != 0);
+        let by_family =
+            [(Family::Ipv4, flags.node_cidr_mask_size_ipv4), (Family::Ipv6, flags.node_cidr_mask_size_ipv6)];
+        let mut sizes: BTreeMap<_, _> =
+            by_family.into_iter().filter_map(|(family, size)| Some((family, given(size)?))).collect();
+        let in_use = |family: &Family| self.cluster_range(*family).is_some() || self.sources.contains_key(family);
+        let families: Vec<_> = Family::ALL.iter().copied().filter(in_use).collect();
+        if let Some(size) = given(flags.node_cidr_mask_size) {
+            ensure!(sizes.is_empty(), "--node-cidr-mask-size cannot be given with --node-cidr-mask-size-ipv4 or -ipv6");
+            let [family] = families[..] else {
+                bail!(
+                    "--node-cidr-mask-size needs a single-stack --cluster-cidr; use --node-cidr-mask-size-ipv4 and -ipv6"
+                );
+            };
+            sizes.insert(family, size);
+        }
+        for (&family, &size) in &sizes {
+            ensure!(size <= family.width(), "a Node's {family} block cannot be a /{size}; use 1 to {}", family.width());
+            ensure!(
+                !self.manages_pool() || families.contains(&family),
+                "{} is given, but --cluster-cidr has no {family} range",
+                mask_flag(family)
+            );
+        }
+        Ok(sizes)
+    }
+}
+
+fn mask_flag(family: Family) -> String {
+    format!("--node-cidr-mask-size-{}", family.as_str().to_lowercase())
+}
+
+fn one_per_family(flag: &str, ranges: &[Cidr]) -> anyhow::Result<()> {
+    match ranges {
+        [first, second] if first.family() == second.family() => {
+            bail!("{flag} has two {} ranges, {first} and {second}; give one per family", first.family())
+        }
+        [_, _, _, ..] => bail!("{flag} has {} ranges; give at most two, one per family", ranges.len()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,241 @@
+//! IPv6 blocks from the prefix that is routed to a Node's host.
+//!
+//! The Nodes on one prefix share a pool for it. A Node writes its own annotation, so that is outside
+//! input: it can lead only to a pool that this module made for this cluster.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use cidrd::{Allocation, BlockRequest, Cidr, Family, Management, Pool, PoolSpec, Reason};
+
+use super::{Source, source_of};
+use crate::{context::Context, node::Node, problem::Problem, settings::Settings};
+
+pub const ANNOTATION: &str = "cidrd.io/host-prefixes";
+/// On a pool, with the prefix as its value.
+const POOL_LABEL: &str = "cidrd.io/host-prefix";
+pub const MOST_ENTRIES: usize = 64;
+
+/// The `address/length` entries of the annotation. None means that the host has no prefix.
+pub fn parse(text: &str) -> Result<Vec<(IpAddr, Cidr)>, String> {
+    let entries: Vec<_> = text.split(',').filter(|entry| !entry.trim().is_empty()).take(MOST_ENTRIES + 1).collect();
+    if entries.len() > MOST_ENTRIES {
+        return Err(format!("it has more than {MOST_ENTRIES} entries"));
+    }
+    let parse_entry = |entry: &str| match Cidr::parse_interface(entry).map_err(|error| error.to_string())? {
+        (IpAddr::V6(address), _)
+            if address.is_multicast() || address.is_unicast_link_local() || address.segments()[0] == 0 =>
+        {
+            Err(format!("{address} is not a routable address"))
+        }
+        (IpAddr::V4(address), _) => Err(format!("{address} is not an IPv6 address")),
+        parsed => Ok(parsed),
+    };
+    entries.into_iter().map(parse_entry).collect()
+}
+
+/// A range to draw from, and the size of its blocks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Split {
+    pub range: Cidr,
+    length: u8,
+}
+
+impl Split {
+    /// By `--node-cidr-mask-size-ipv6` if that fits, and otherwise as Talos does.
+    fn of(address: IpAddr, prefix: Cidr, mask_size: Option<u8>) -> Result<Self, String> {
+        let length = prefix.prefix_length();
+        if let Some(length) = mask_size.filter(|&size| size > length) {
+            return Ok(Self { range: prefix, length });
+        }
+        let extra_bits = match length {
+            ..64 => return Ok(Self { range: Cidr::around(address, 64).unwrap_or(prefix), length: 80 }),
+            64..=99 => 16,
+            100..=105 => 8,
+            106..=111 => 4,
+            112..=118 => 2,
+            119 => 1,
+            128 => return Err(format!("{prefix} is a lone address, not a routed prefix")),
+            _ => return Err(format!("{prefix} is too small to split; it must be a /119 or shorter")),
+        };
+        Ok(Self { range: prefix, length: length + extra_bits })
+    }
+
+    /// The usable entries of a Node's annotation, in order, and the reasons against the others.
+    pub fn all_of(settings: &Settings, annotation: &str) -> Result<(Vec<Self>, Vec<String>), String> {
+        let (mut usable, mut objections) = (Vec::new(), Vec::new());
+        let allowed = &settings.host_prefix_allow;
+        for (address, prefix) in parse(annotation)? {
+            match Self::of(address, prefix, settings.mask_sizes.get(&Family::Ipv6).copied()) {
+                Ok(split) if allowed.is_empty() || allowed.iter().any(|range| range.contains(split.range)) => {
+                    usable.push(split)
+                }
+                Ok(split) => objections.push(format!("{} is outside --host-prefix-allow", split.range)),
+                Err(objection) => objections.push(objection),
+            }
+        }
+        Ok((usable, objections))
+    }
+}
+
+/// What to ask for, or `None` to fall back to the cluster's pool. Adds what the block must not hold to `avoid`.
+pub async fn block_request(
+    context: &Context<'_>,
+    node: &Node,
+    avoid: &mut Vec<Cidr>,
+) -> Result<Option<BlockRequest>, Problem> {
+    let settings = context.settings;
+    let annotation = node.annotations.get(ANNOTATION).ok_or_else(|| {
+        Problem::NotAvailable(format!(
+            "waiting for the annotation {ANNOTATION}; run `cidrd-agent publish` on the Node, or write it"
+        ))
+    })?;
+    let refused = |why: String| Problem::Refused(format!("annotation {ANNOTATION}: {why}"));
+    let (usable, objections) = Split::all_of(settings, annotation).map_err(refused)?;
+    let split = match usable.first() {
+        Some(&split) => split,
+        None if !objections.is_empty() => return Err(refused(objections.join("; "))),
+        None if settings.host_prefix_fallback => return Ok(None),
+        None => {
+            let advice = "route one to it, or give --host-prefix-fallback to use the cluster's range";
+            return Err(Problem::NotAvailable(format!("the Node has published that it has no IPv6 prefix; {advice}")));
+        }
+    };
+    let mut block = BlockRequest::sized(Family::Ipv6, split.length);
+    block.pool = Some(ensure_pool(context, split).await?);
+    let gateways = settings.host_prefix_gateways.iter().map(|&gateway| gateway_in(split.range, gateway));
+    let nodes = context.nodes.borrow();
+    avoid.extend(nodes.addresses_in(split.range).map(|(address, _)| address).chain(gateways).map(Cidr::from));
+    avoid.dedup();
+    Ok(Some(block))
+}
+
+/// A gateway with no network part, such as `::1`, counts from the start of the prefix.
+fn gateway_in(range: Cidr, gateway: Ipv6Addr) -> IpAddr {
+    let is_offset = gateway.to_bits() >> 64 == 0;
+    if is_offset { Ipv6Addr::from_bits(range.first_bits() | gateway.to_bits()) } else { gateway }.into()
+}
+
+pub fn is_host_prefix(pool: &Pool) -> bool {
+    pool.spec.labels.get(POOL_LABEL).is_some()
+}
+
+async fn ensure_pool(context: &Context<'_>, Split { range, length }: Split) -> Result<String, Problem> {
+    let settings = context.settings;
+    let name =
+        format!("{}-host-{}", settings.cluster_name, range.to_string().replace("::/", "-").replace([':', '/'], "-"));
+    match context.server.get_pool(&settings.space, &name).await? {
+        Some(pool) if is_host_prefix(&pool) && context.manages(&pool) && pool.spec.ranges == [range] => {
+            return Ok(name);
+        }
+        Some(_) => {
+            return Err(Problem::Refused(format!("pool {name:?} exists, and is not this cluster's pool for {range}")));
+        }
+        None => {}
+    }
+    let mut spec = PoolSpec::new(&name, [range]);
+    spec.space.clone_from(&settings.space);
+    spec.ipv6_prefix_length = Some(length);
+    spec.labels.insert(POOL_LABEL, range.to_string());
+    spec.management = Some(Management::by(&context.cluster_id));
+    match context.server.create_pool(spec).await {
+        Ok(_) => tracing::info!(pool = name, %range, "created a pool for a host's prefix"),
+        Err(error) if error.reason() == Reason::PoolExists => return Err(Problem::Outdated),
+        Err(error) if error.reason() == Reason::PoolOverlap => {
+            let other = error.metadata("pool").unwrap_or_default();
+            return Err(Problem::Refused(format!(
+                "annotation {ANNOTATION}: {range} overlaps pool {other:?}, which is not its own"
+            )));
+        }
+        Err(error) => return Err(error.into()),
+    }
+    Ok(name)
+}
+
+/// Makes the pool for a block that a Node already has from its host's prefix. Returns whether it is such a block.
+pub async fn rebuild_pool(context: &Context<'_>, node: &Node, block: Cidr) -> Result<bool, Problem> {
+    match split_around(context.settings, node, block) {
+        Some(split) => ensure_pool(context, split).await.map(|_| true),
+        None => Ok(false),
+    }
+}
+
+pub fn split_around(settings: &Settings, node: &Node, block: Cidr) -> Option<Split> {
+    let annotation =
+        node.annotations.get(ANNOTATION).filter(|_| source_of(settings, node, block.family()) == Source::HostPrefix)?;
+    Split::all_of(settings, annotation).ok()?.0.into_iter().find(|split| split.range.contains(block))
+}
+
+/// Deletes the host's pool if this released allocation was its last.
+pub async fn clean_up_after(context: &Context<'_>, released: &Allocation) -> Result<(), cidrd::Error> {
+    let Some(block) = released.block(Family::Ipv6) else { return Ok(()) };
+    let is_home =
+        |pool: &&Pool| is_host_prefix(pool) && pool.spec.ranges.iter().any(|range| range.contains(block.cidr));
+    let pool = context.record.borrow().pools.values().find(is_home).cloned();
+    match pool {
+        Some(pool) => delete_if_unused(context, &pool).await.map(drop),
+        None => Ok(()),
+    }
+}
+
+/// Returns whether this was a host's pool, and is now gone. The server refuses while it has allocations.
+pub async fn delete_if_unused(context: &Context<'_>, pool: &Pool) -> Result<bool, cidrd::Error> {
+    if !is_host_prefix(pool) || !context.manages(pool) {
+        return Ok(false);
+    }
+    match context.server.delete_pool(&pool.spec.space, &pool.spec.name, Some(&pool.revision)).await {
+        Err(error) if error.is_unavailable() => Err(error),
+        Err(error) => Ok(error.reason() == Reason::PoolNotFound),
+        Ok(()) => Ok(true),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn split(entry: &str, mask_size: Option<u8>) -> Result<String, String> {
+        let (address, prefix) = parse(entry)?[0];
+        Split::of(address, prefix, mask_size).map(|split| format!("{} into /{}", split.range, split.length))
+    }
+
+    #[test]
+    fn sizes_follow_the_table_of_talos() {
+        let table = [
+            (64, 80),
+            (80, 96),
+            (96, 112),
+            (99, 115),
+            (100, 108),
+            (105, 113),
+            (106, 110),
+            (111, 115),
+            (112, 114),
+            (118, 120),
+            (119, 120),
+        ];
+        for (prefix, block) in table {
+            assert_eq!(split(&format!("2001:db8::1/{prefix}"), None), Ok(format!("2001:db8::/{prefix} into /{block}")));
+        }
+        assert_eq!(split("2001:db8:0:7::1/56", None).unwrap(), "2001:db8:0:7::/64 into /80");
+        assert!(split("2001:db8::1/120", None).unwrap_err().contains("too small"));
+        assert!(split("2001:db8::1/128", Some(80)).unwrap_err().contains("lone address"));
+    }
+
+    #[test]
+    fn the_flag_wins_only_where_it_is_longer_than_the_prefix() {
+        assert_eq!(split("2001:db8:0:7::1/56", Some(64)).unwrap(), "2001:db8::/56 into /64");
+        assert_eq!(split("2001:db8::1/64", Some(64)).unwrap(), "2001:db8::/64 into /80");
+        assert_eq!(split("2001:db8::1/96", Some(80)).unwrap(), "2001:db8::/96 into /112");
+    }
+
+    #[test]
+    fn an_annotation_is_read_as_typed_or_refused_with_the_cause() {
+        assert_eq!(parse(" 2001:DB8::1/64 ,\n2001:db8:1::1/64,\n").unwrap().len(), 2);
+        assert_eq!(parse(" "), Ok(Vec::new()));
+        for (text, cause) in
+            [("2001:db8::1", "no prefix length"), ("fe80::1/64", "not a routable"), ("10.0.0.1/8", "not an IPv6")]
+        {
+            assert!(parse(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Annotations that pin a Node to a pool, a size or a block.
+
+use cidrd::{BlockRequest, Cidr, Family, PoolKind, wire::excerpt};
+
+use crate::{context::Context, node::Node, problem::Problem};
+
+const POOL: &str = "cidrd.io/pool";
+const BLOCKS: &str = "cidrd.io/pod-cidrs";
+const SIZES: [(Family, &str); 2] =
+    [(Family::Ipv4, "cidrd.io/ipv4-prefix-length"), (Family::Ipv6, "cidrd.io/ipv6-prefix-length")];
+
+#[derive(Default)]
+pub struct Pins {
+    pub pool: Option<String>,
+    blocks: Vec<Cidr>,
+    sizes: Vec<(Family, u8)>,
+}
+
+impl Pins {
+    pub fn of(context: &Context<'_>, node: &Node) -> Result<Self, Problem> {
+        if !context.settings.allow_pinning {
+            return Ok(Self::default());
+        }
+        let annotation = |key| node.annotations.get(key).map(str::trim).filter(|text| !text.is_empty());
+        let mut pins = Self { pool: annotation(POOL).map(str::to_owned), ..Self::default() };
+        if let Some(name) = &pins.pool {
+            let missing = || Problem::NotAvailable(format!("annotation {POOL}: there is no pool {:?}", excerpt(name)));
+            let spec = context.pool(name).ok_or_else(missing)?.spec;
+            if spec.kind != PoolKind::Blocks || (spec.management.is_some() && context.settings.pool != pins.pool) {
+                return Err(malformed(
+                    POOL,
+                    format!("pool {name:?} is another agent's, a host's, or of single addresses"),
+                ));
+            }
+        }
+        for text in annotation(BLOCKS).into_iter().flat_map(|text| text.split(',')) {
+            let block: Cidr = text.parse().map_err(|error| malformed(BLOCKS, error))?;
+            if pins.blocks.iter().any(|other| other.family() == block.family()) {
+                return Err(malformed(BLOCKS, format!("it has two {} blocks", block.family())));
+            }
+            pins.blocks.push(block);
+        }
+        for (family, key) in SIZES {
+            let Some(text) = annotation(key) else { continue };
+            let length = text.trim_start_matches('/').parse().ok().filter(|&length| length <= family.width());
+            let invalid =
+                || malformed(key, format!("{:?} is not a number from 0 to {}", excerpt(text), family.width()));
+            pins.sizes.push((family, length.ok_or_else(invalid)?));
+        }
+        Ok(pins)
+    }
+
+    /// A pinned block of a family that the Node does not get would otherwise be dropped in silence.
+    pub fn check_families(&self, families: &[Family]) -> Result<(), Problem> {
+        match self.blocks.iter().find(|block| !families.contains(&block.family())) {
+            Some(block) => {
+                Err(malformed(BLOCKS, format!("{block} is {}, which no pool gives this Node", block.family())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn apply(&self, family: Family, request: &mut BlockRequest) {
+        let size = self.sizes.iter().find(|(of, _)| *of == family).map(|&(_, length)| length);
+        request.cidr = self.blocks.iter().copied().find(|block| block.family() == family);
+        request.prefix_length = size.or(request.prefix_length.filter(|_| request.cidr.is_none()));
+    }
+}
+
+fn malformed(key: &str, problem: impl std::fmt::Display) -> Problem {
+    Problem::Refused(format!("annotation {key}: {problem}"))
+}
