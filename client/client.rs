@@ -79,12 +79,21 @@ impl Client {
 
     /// A pool with its usage, or `None` if there is no such pool.
     pub async fn get_pool(&self, space: &str, name: &str) -> Result<Option<Pool>, Error> {
-        let request = proto::GetPoolRequest { space: space.to_owned(), name: name.to_owned() };
+        let request =
+            proto::GetPoolRequest { space: space.to_owned(), name: name.to_owned(), list_cooling_blocks: false };
         match call!(self, Retry::Always, get_pool, request) {
             Ok(reply) => Ok(Some(required("pool", reply.pool)?.decode(&reply.epoch)?)),
             Err(error) if error.reason() == Reason::PoolNotFound => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// The first 50,000 blocks that cool down in a pool's ranges.
+    pub async fn cooling_blocks(&self, space: &str, name: &str) -> Result<Vec<crate::Cidr>, Error> {
+        let request =
+            proto::GetPoolRequest { space: space.to_owned(), name: name.to_owned(), list_cooling_blocks: true };
+        let reply = call!(self, Retry::Always, get_pool, request)?;
+        Ok(wire::parse_each("cooling_blocks", &reply.cooling_blocks, wire::decode_cidr)?)
     }
 
     /// Changes a pool. What is held stays held.

@@ -108,6 +108,18 @@ impl PoolSpec {
         self.ranges.iter().copied().filter(|range| !self.draining_ranges.contains(range))
     }
 
+    /// What an address pool never grants: gateways, and network and IPv4 broadcast addresses.
+    pub fn reserved_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        // Point-to-point links (RFC 3021, RFC 6164) and single addresses use all that they have.
+        let is_subnet = |range: &&Cidr| range.prefix_length() < range.family().width() - 1;
+        let subnets = self.ranges.iter().filter(|_| self.kind == PoolKind::Addresses).filter(is_subnet);
+        let edges = subnets.flat_map(|subnet| {
+            let broadcast = (subnet.family() == Family::Ipv4).then(|| subnet.last_address());
+            broadcast.into_iter().chain([subnet.address()])
+        });
+        edges.chain(self.gateways.iter().copied())
+    }
+
     /// The fields in which `other` differs: the mask that turns this pool into it.
     pub fn differences(&self, other: &Self) -> Vec<PoolField> {
         PoolField::ALL.iter().copied().filter(|field| field.differs(self, other)).collect()

@@ -23,6 +23,8 @@ use crate::{
     ledger::{Call, Ledger, Refusal, limits},
 };
 
+const COOLING_BLOCKS_LISTED: usize = 50_000;
+
 type Reply<T> = Result<Response<T>, Status>;
 
 /// The engine, while there is one: not during recovery, and not while stopping.
@@ -95,8 +97,13 @@ impl IpamService for Api {
         let (_, message) = open(request);
         let (space, name) = (decode_space(&message.space), message.name.trim().to_owned());
         limits::pool_name(&space, &name)?;
-        let (pool, epoch) = self.run(move |ledger, _| ledger.get_pool(&space, &name)).await?;
-        Ok(proto::GetPoolResponse { pool: Some(pool.encode()), epoch }.into())
+        let wanted = if message.list_cooling_blocks { COOLING_BLOCKS_LISTED } else { 0 };
+        let read = move |ledger: &mut Ledger, _| {
+            Ok((ledger.get_pool(&space, &name)?, ledger.cooling_in(&space, &name, wanted)?))
+        };
+        let ((pool, cooling), epoch) = self.run(read).await?;
+        Ok(proto::GetPoolResponse { pool: Some(pool.encode()), epoch, cooling_blocks: cidrd::wire::strings(&cooling) }
+            .into())
     }
 
     async fn list_pools(&self, request: Request<proto::ListPoolsRequest>) -> Reply<proto::ListPoolsResponse> {

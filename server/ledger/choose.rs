@@ -4,14 +4,7 @@ use std::cmp::Reverse;
 
 use cidrd::{AllocateRequest, Allocation, BlockRequest, Cidr, Family, PoolKind, PoolSpec, cidr_index::CidrIndex};
 
-use super::{
-    Cursor, Refusal,
-    free_space::Wanted,
-    limits,
-    pool_rules::covers,
-    pool_state::{PoolState, reserved},
-    space::Space,
-};
+use super::{Cursor, Refusal, free_space::Wanted, limits, pool_rules::covers, pool_state::PoolState, space::Space};
 
 pub struct Choice {
     pub cidr: Cidr,
@@ -157,7 +150,7 @@ impl<'a> Chooser<'a> {
             format!("is not within a range of pool {:?}", spec.name)
         } else if let Some(span) = exclusions.find(|span| span.overlaps(cidr)) {
             format!("overlaps the exclusion {span}")
-        } else if reserved(spec).any(|address| address == cidr) {
+        } else if spec.reserved_addresses().any(|address| cidr.contains(address.into())) {
             "is a network, broadcast or gateway address".into()
         } else if let Some((_, child)) = self.space.delegations(&spec.name).find(|(range, _)| range.overlaps(cidr)) {
             format!("overlaps the child pool {:?}", child.spec().name)

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use cidrd::{Cidr, Family, Pool, PoolKind, PoolSpec, Span, Strategy, Usage};
+use cidrd::{Cidr, Family, Pool, PoolSpec, Span, Strategy, Usage};
 
 use super::free_space::{FreeSpace, Wanted};
 
@@ -48,7 +48,10 @@ impl PoolState {
             }
         };
         let draining = if spec.draining { &spec.ranges } else { &spec.draining_ranges };
-        set_aside(&mut exclusions.iter().flat_map(|span| span.cidrs()).chain(reserved(spec)), |u| &mut u.excluded);
+        set_aside(
+            &mut exclusions.iter().flat_map(|span| span.cidrs()).chain(spec.reserved_addresses().map(Cidr::from)),
+            |u| &mut u.excluded,
+        );
         set_aside(&mut children.iter().copied(), |u| &mut u.delegated);
         set_aside(&mut draining.iter().copied(), |u| &mut u.draining);
 
@@ -82,16 +85,4 @@ impl PoolState {
             usage
         })
     }
-}
-
-/// The addresses that an address pool never grants.
-pub fn reserved(spec: &PoolSpec) -> impl Iterator<Item = Cidr> {
-    // Point-to-point links (RFC 3021, RFC 6164) and single addresses use all that they have.
-    let is_subnet = |range: &&Cidr| range.prefix_length() < range.family().width() - 1;
-    let subnets = spec.ranges.iter().filter(|_| spec.kind == PoolKind::Addresses).filter(is_subnet);
-    let edges = subnets.flat_map(|subnet| {
-        let broadcast = (subnet.family() == Family::Ipv4).then(|| subnet.last_address());
-        broadcast.into_iter().chain([subnet.address()])
-    });
-    edges.chain(spec.gateways.iter().copied()).map(Cidr::from)
 }

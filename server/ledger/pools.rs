@@ -22,6 +22,12 @@ impl Ledger {
         Ok(space.report(state))
     }
 
+    pub fn cooling_in(&self, space: &str, name: &str, most: usize) -> Result<Vec<Cidr>, Refusal> {
+        let (space, state) = self.find_pool(space, name, None)?;
+        let cooling = state.spec().ranges.iter().flat_map(|&range| space.cooling().overlapping(range));
+        Ok(cooling.map(|(block, _)| block.cidr).take(most).collect())
+    }
+
     pub fn create_pool(&mut self, call: &Call, request: CreatePoolRequest) -> Result<SavedPool, Refusal> {
         let CreatePoolRequest { mut spec, carve, .. } = request;
         let empty = Space::default();

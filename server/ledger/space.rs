@@ -167,7 +167,7 @@ impl Space {
             other.as_ref().is_none_or(|other| other.cidrs().all(|cidr| cidr != block.cidr))
         };
         let mut writes = Vec::new();
-        for allocation in &before {
+        if let Some(allocation) = &before {
             for block in allocation.blocks.iter().filter(|block| missing_from(&after, block)) {
                 self.held.remove(block.cidr, key.clone());
                 if !self.cooldown_of(block.cidr).is_zero() {

@@ -1,0 +1,81 @@
+//! `cidrctl allocate`.
+
+use cidrd::{AllocateRequest, BlockRequest, Cidr, Family, Revision};
+
+use crate::{Session, failure::Failure, input};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cidrctl allocate web-01 --pool pods                    one block of each family
+  cidrctl allocate big --pool pods --ipv4-prefix-length 22
+  cidrctl allocate pinned --pool pods --cidr 10.32.9.0/24
+  cidrctl allocate db-01 --match rack=a                  the server chooses the pool")]
+pub struct Flags {
+    owner: String,
+    /// [default: chosen by the server among the auto_select pools]
+    #[arg(long, env = "CIDRD_POOL")]
+    pool: Option<String>,
+    /// Only these families, in this order [default: those that other flags name, or else all of the pool's]
+    #[arg(long, value_name = "ipv4|ipv6", value_delimiter = ',')]
+    family: Vec<Family>,
+    /// An IPv4 block of this size
+    #[arg(long, value_name = "N")]
+    ipv4_prefix_length: Option<u8>,
+    /// An IPv6 block of this size
+    #[arg(long, value_name = "N")]
+    ipv6_prefix_length: Option<u8>,
+    /// Exactly this block or address
+    #[arg(long, value_parser = Cidr::parse_block, value_delimiter = ',')]
+    cidr: Vec<Cidr>,
+    /// A label for pools' selectors to match; not stored
+    #[arg(long = "match", value_name = "KEY=VALUE", value_parser = input::label)]
+    match_labels: Vec<(String, String)>,
+    /// A label to store
+    #[arg(long, value_name = "KEY=VALUE", value_parser = input::label)]
+    label: Vec<(String, String)>,
+    #[command(flatten)]
+    incarnation: Incarnation,
+}
+
+#[derive(clap::Args)]
+pub struct Incarnation {
+    /// The owner's incarnation
+    #[arg(long)]
+    pub uid: Option<String>,
+    /// Act only if the allocation is at this revision
+    #[arg(long, value_name = "N")]
+    revision: Option<u64>,
+    /// The epoch of that revision
+    #[arg(long, value_name = "ID", requires = "revision")]
+    epoch: Option<String>,
+}
+
+impl Incarnation {
+    pub fn revision(&self) -> Option<Revision> {
+        self.revision.map(|number| Revision::new(self.epoch.as_deref().unwrap_or_default(), number))
+    }
+}
+
+pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
+    let mut request = AllocateRequest::new(flags.owner).space(&session.space);
+    request.blocks = flags.family.into_iter().map(BlockRequest::of).collect();
+    for cidr in flags.cidr {
+        match request.blocks.iter_mut().find(|block| block.family == Some(cidr.family()) && block.cidr.is_none()) {
+            Some(block) => block.cidr = Some(cidr),
+            None => request.blocks.push(BlockRequest::exact(cidr)),
+        }
+    }
+    for (family, length) in [(Family::Ipv4, flags.ipv4_prefix_length), (Family::Ipv6, flags.ipv6_prefix_length)] {
+        match request.blocks.iter_mut().find(|block| block.family == Some(family)) {
+            Some(block) => block.prefix_length = length,
+            None => request.blocks.extend(length.map(|length| BlockRequest::sized(family, length))),
+        }
+    }
+    request.pool = flags.pool;
+    request.labels = flags.label.into_iter().collect();
+    request.match_labels = flags.match_labels.into_iter().collect();
+    (request.revision, request.uid) = (flags.incarnation.revision(), flags.incarnation.uid);
+    let allocation = session.client.allocate(request).await?;
+    session.note_dry_run();
+    session.out.allocation(&allocation)
+}

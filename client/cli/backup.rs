@@ -1,0 +1,94 @@
+//! `cidrctl export` and `import`.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use cidrd::proto;
+use futures::TryStreamExt;
+
+use crate::{
+    Session,
+    failure::Failure,
+    input,
+    output::{self, json, note, progress},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  cidrctl export backup.jsonl\n  cidrctl export | gzip > backup.jsonl.gz")]
+pub struct ExportFlags {
+    /// Replaced only once the new backup is whole [default: stdout]
+    file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  cidrctl import backup.jsonl\n  gunzip < backup.jsonl.gz | cidrctl import - --dry-run"
+)]
+pub struct ImportFlags {
+    /// A backup, or - for stdin
+    file: PathBuf,
+}
+
+pub async fn export(session: &Session, flags: ExportFlags) -> Result<(), Failure> {
+    let path = flags.file.filter(|path| path != Path::new("-"));
+    let writing = || Failure::io(format!("write {}", path.as_deref().unwrap_or(Path::new("-")).display()));
+    let folder =
+        path.as_ref().map(|path| path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")));
+    if path.as_ref().is_some_and(|path| path.exists() && !path.is_file()) {
+        return Err(Failure::input("the backup's path is not a regular file; leave it out to write to stdout"));
+    }
+    let mut draft = folder.map(tempfile::NamedTempFile::new_in).transpose().map_err(writing())?;
+    let bar = progress("exporting", "{bytes}", None);
+    let mut chunks = session.client.export().await?;
+    while let Some(chunk) = chunks.try_next().await? {
+        match &mut draft {
+            Some(draft) => draft.write_all(&chunk).map_err(writing())?,
+            None => bar.suspend(|| output::write(&chunk))?,
+        }
+        bar.inc(chunk.len() as u64);
+    }
+    if let (Some(draft), Some(path), Some(folder)) = (draft, &path, folder) {
+        let keep = || -> io::Result<()> {
+            draft.as_file().sync_all()?;
+            draft.persist(path)?;
+            File::open(folder)?.sync_all()
+        };
+        keep().map_err(writing())?;
+    }
+    Ok(())
+}
+
+pub async fn import(session: &Session, flags: ImportFlags) -> Result<(), Failure> {
+    const CHUNK_BYTES: u64 = 256 << 10;
+    let size = flags.file.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+    let bar = progress("importing", if size.is_some() { "{bar:30} {bytes}/{total_bytes}" } else { "{bytes}" }, size);
+    let mut file = bar.wrap_read(input::open(&flags.file)?);
+    let (sender, mut receiver) = tokio::sync::mpsc::channel(4);
+    let (report, mut read_error) = tokio::sync::oneshot::channel();
+    // After a read error the stream just ends, and the server refuses what it got as cut short.
+    std::thread::spawn(move || {
+        loop {
+            let mut chunk = Vec::new();
+            match file.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk) {
+                Err(error) => return drop(report.send(error)),
+                Ok(read) if read == 0 || sender.blocking_send(chunk).is_err() => return,
+                Ok(_) => {}
+            }
+        }
+    });
+    let imported = session.client.import(futures::stream::poll_fn(move |context| receiver.poll_recv(context))).await;
+    bar.finish_and_clear();
+    if let Ok(error) = read_error.try_recv() {
+        return Err(Failure::input(format!("cannot read {}: {error}", flags.file.display())));
+    }
+    let cidrd::Imported { pools, allocations, epoch, .. } = imported?;
+    session.note_dry_run();
+    if !session.dry_run && pools > 0 {
+        note("every pool is paused: agents reopen their own, and `cidrctl pool reopen NAME` reopens the others");
+    }
+    let text = || format!("imported {pools} pool(s) and {allocations} allocation(s)\n");
+    session.out.show(text, || json(&proto::ImportResponse { pools, allocations, epoch }))
+}

@@ -1,0 +1,75 @@
+//! `cidrctl history` and `watch`.
+
+use std::time::SystemTime;
+
+use cidrd::{Revision, proto, wire::Encode};
+use futures::TryStreamExt;
+
+use crate::{
+    Session,
+    failure::Failure,
+    input,
+    list::FilterFlags,
+    output::{json, note},
+    tables,
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  cidrctl history --address 10.32.4.17\n  cidrctl history --pool pods --since '1 day ago'"
+)]
+pub struct Flags {
+    #[command(flatten)]
+    filter: FilterFlags,
+    /// RFC 3339, a local time, or a time ago such as '2h ago'
+    #[arg(long, value_name = "TIME", value_parser = input::time)]
+    since: Option<SystemTime>,
+    /// Up to but not including this time
+    #[arg(long, value_name = "TIME", value_parser = input::time)]
+    until: Option<SystemTime>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  cidrctl watch --pool pods\n  cidrctl watch --revision 1200 -o json")]
+pub struct WatchFlags {
+    #[command(flatten)]
+    filter: FilterFlags,
+    /// Start after this revision [default: now]
+    #[arg(long, value_name = "N")]
+    revision: Option<u64>,
+    /// The epoch of that revision
+    #[arg(long, value_name = "ID", requires = "revision")]
+    epoch: Option<String>,
+}
+
+pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
+    let history = session.client.list_history(&flags.filter.filter(session), flags.since, flags.until).await?;
+    if let Some(oldest) = history.oldest_time.filter(|&oldest| flags.since.is_none_or(|since| since < oldest)) {
+        note(format_args!("history reaches back only to {}", tables::time(oldest)));
+    }
+    let data = || {
+        json(&proto::ListHistoryResponse {
+            events: history.events.iter().map(Encode::encode).collect(),
+            oldest_time: history.oldest_time.map(Into::into),
+            revision: history.revision.number(),
+            epoch: history.revision.epoch().to_owned(),
+            ..Default::default()
+        })
+    };
+    session.out.show(|| tables::events(&history.events), data)
+}
+
+pub async fn watch(session: &Session, flags: WatchFlags) -> Result<(), Failure> {
+    let all_spaces = flags.filter.all_spaces;
+    let filter = flags.filter.filter(session);
+    let after = flags.revision.map(|number| Revision::new(flags.epoch.unwrap_or_default(), number));
+    // The resuming watch waits for ever, which would hide a wrong --server.
+    let first = session.client.watch_until_disconnected(&filter, after.as_ref()).await?.try_next().await?;
+    let start = first.map(|first| first.revision.with_number(after.as_ref().unwrap_or(&first.revision).number()));
+    start.iter().for_each(|start| note(format_args!("watching after revision {start}")));
+    let mut events = session.client.watch(filter, start);
+    while let Some(event) = events.try_next().await? {
+        session.out.show_next(|| tables::event_line(&event, all_spaces), || json(&event.encode()))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! What people type and save.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    time::SystemTime,
+};
+
+use cidrd::Family;
+use jiff::{Timestamp, Zoned, civil::DateTime, tz::TimeZone};
+
+use crate::failure::Failure;
+
+const TEXT_FILE_BYTES: u64 = 256 << 20;
+
+/// A file, or stdin for "-".
+pub fn open(path: &Path) -> Result<Box<dyn Read + Send>, Failure> {
+    if path == Path::new("-") {
+        return Ok(Box::new(io::stdin()));
+    }
+    Ok(Box::new(File::open(path).map_err(|error| Failure::input(format!("cannot read {}: {error}", path.display())))?))
+}
+
+/// UTF-8, or UTF-16 with a byte order mark.
+pub fn read_text(path: &Path) -> Result<String, Failure> {
+    let mut text = String::new();
+    let decoder =
+        encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(open(path)?);
+    let problem = match decoder.take(TEXT_FILE_BYTES + 1).read_to_string(&mut text) {
+        Ok(bytes) if bytes as u64 > TEXT_FILE_BYTES => {
+            format!("it is larger than {} MiB; split it", TEXT_FILE_BYTES >> 20)
+        }
+        Ok(_) if !text.contains('\0') => return Ok(text),
+        Err(error) if error.kind() != io::ErrorKind::InvalidData => error.to_string(),
+        _ => "it is not UTF-8 text; save it as UTF-8 (in Excel, as \"CSV UTF-8\")".into(),
+    };
+    Err(Failure::input(format!("cannot read {}: {problem}", path.display())))
+}
+
+pub fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+/// A size to carve, such as `ipv4/20`.
+pub fn carve(text: &str) -> Result<(Family, u8), String> {
+    let parsed =
+        text.split_once('/').and_then(|(family, length)| Some((family.parse().ok()?, length.trim().parse().ok()?)));
+    parsed.ok_or_else(|| format!("{text:?} is not FAMILY/LENGTH, such as ipv4/20 or ipv6/56"))
+}
+
+/// RFC 3339, a local date and time, or a time ago.
+pub fn time(text: &str) -> Result<SystemTime, &'static str> {
+    let text = text.trim();
+    let local = || text.parse::<DateTime>().ok()?.to_zoned(TimeZone::system()).ok();
+    let ago = || Zoned::now().checked_sub(text.parse::<jiff::Span>().ok()?.abs()).ok();
+    let time = text.parse::<Timestamp>().ok().or_else(|| local().or_else(ago).map(|zoned| zoned.timestamp()));
+    time.map(Into::into).ok_or("write 2026-03-10T14:00:00Z, a local time such as '2026-03-10 14:00', or '2h ago'")
+}

@@ -1,0 +1,174 @@
+//! Pools, allocations and events as tables.
+
+use std::time::SystemTime;
+
+use cidrd::{
+    Allocation, Count, Event, Labels, Pool, PoolSpec, Usage,
+    wire::{listed, string},
+};
+
+use crate::output::table;
+
+pub fn header(names: &str) -> Vec<String> {
+    names.split(' ').map(str::to_owned).collect()
+}
+
+pub fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+pub fn labels(labels: &Labels) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}
+
+fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// Exact up to a trillion. Past that, only the size of the number matters.
+pub fn count(count: &Count) -> String {
+    if count.to_f64() < 1e12 { count.to_string() } else { format!("{:.1e}", count.to_f64()) }
+}
+
+/// Never 0% or 100% unless it is exactly so.
+pub fn percent(share: f64) -> String {
+    if share > 0.0 && share < 0.01 { "<1%".into() } else { format!("{}%", (share * 100.0).floor()) }
+}
+
+/// The SPACE column is left out when it would only ever say "default".
+fn with_spaces<'a>(names: &str, rows: impl Iterator<Item = (&'a str, Vec<String>)>) -> String {
+    let rows: Vec<_> = [("SPACE", header(names))].into_iter().chain(rows).collect();
+    let is_shown = rows.iter().skip(1).any(|(space, _)| *space != cidrd::DEFAULT_SPACE);
+    table(rows.into_iter().map(|(space, row)| is_shown.then(|| space.to_owned()).into_iter().chain(row).collect()))
+}
+
+pub fn allocations(allocations: &[Allocation]) -> String {
+    let row = |allocation: &Allocation| {
+        let blocks = allocation
+            .blocks
+            .iter()
+            .map(|block| format!("{}{}", block.cidr, if block.conflict { " (conflict)" } else { "" }));
+        let mut pools: Vec<_> = allocation.blocks.iter().map(|block| block.pool.as_deref().unwrap_or("-")).collect();
+        pools.dedup();
+        vec![
+            allocation.owner.clone(),
+            joined(blocks),
+            joined(pools),
+            time(allocation.created),
+            labels(&allocation.labels),
+        ]
+    };
+    with_spaces(
+        "OWNER BLOCKS POOL SINCE LABELS",
+        allocations.iter().map(|allocation| (&*allocation.space, row(allocation))),
+    )
+}
+
+fn state(spec: &PoolSpec) -> &'static str {
+    match (spec.paused, spec.draining) {
+        (true, _) => "paused",
+        (false, true) => "draining",
+        (false, false) => "open",
+    }
+}
+
+pub fn pools(pools: &[Pool]) -> String {
+    let row = |spec: &PoolSpec, usage: &Usage| {
+        let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
+        vec![
+            spec.name.clone(),
+            joined(ranges.map(|range| {
+                format!("{range}{}", if spec.draining_ranges.contains(range) { " (draining)" } else { "" })
+            })),
+            format!("/{}", usage.prefix_length),
+            usage.held.to_string(),
+            count(&usage.free),
+            usage.cooling.to_string(),
+            count(&usage.excluded),
+            string(usage.fullness().map(percent)),
+            string(usage.largest_free_block),
+            usage.conflicts.to_string(),
+            state(spec).into(),
+        ]
+    };
+    let rows = pools.iter().flat_map(|pool| pool.usage.iter().map(|usage| (&*pool.spec.space, row(&pool.spec, usage))));
+    with_spaces("NAME RANGES BLOCK HELD FREE COOLING EXCLUDED FULL LARGEST-FREE CONFLICTS STATE", rows)
+}
+
+/// One setting of a pool, as people write it.
+pub fn setting(spec: &PoolSpec, field: cidrd::PoolField) -> String {
+    use cidrd::{Family, PoolField as Field};
+    match field {
+        Field::Ranges => listed(&spec.ranges),
+        Field::Ipv4PrefixLength => spec.prefix_length(Family::Ipv4).to_string(),
+        Field::Ipv6PrefixLength => spec.prefix_length(Family::Ipv6).to_string(),
+        Field::Exclusions => listed(&spec.exclusions),
+        Field::Gateways => listed(&spec.gateways),
+        Field::DrainingRanges => listed(&spec.draining_ranges),
+        Field::Draining => spec.draining.to_string(),
+        Field::Paused => spec.paused.to_string(),
+        Field::Strategy => spec.strategy.to_string(),
+        Field::Cooldown => humantime::format_duration(spec.cooldown).to_string(),
+        Field::AutoSelect => spec.auto_select.to_string(),
+        Field::Selector => spec.selector.to_string(),
+        Field::Priority => spec.priority.to_string(),
+        Field::Labels => labels(&spec.labels),
+        _ => string(spec.management.as_ref().map(|it| format!("{} for {}", it.manager, listed(&it.ranges)))),
+    }
+}
+
+/// How one pool's settings differ from another's.
+pub fn differences(before: &PoolSpec, after: &PoolSpec) -> Vec<String> {
+    let shown = |spec, field| Some(setting(spec, field)).filter(|text| !text.is_empty()).unwrap_or("none".into());
+    before
+        .differences(after)
+        .into_iter()
+        .map(|field| format!("{field}: {} -> {}", shown(before, field), shown(after, field)))
+        .collect()
+}
+
+/// A pool's usage, and the settings that are not the default.
+pub fn pool_in_full(pool: &Pool) -> String {
+    let spec = &pool.spec;
+    let changed =
+        PoolSpec::default().differences(spec).into_iter().map(|field| vec![format!("{field}:"), setting(spec, field)]);
+    let parent = spec.parent.iter().map(|parent| vec!["parent:".into(), parent.clone()]);
+    let fixed = [vec!["kind:".into(), spec.kind.to_string()], vec!["revision:".into(), pool.revision.to_string()]];
+    format!("{}\n{}", pools(std::slice::from_ref(pool)), table(fixed.into_iter().chain(parent).chain(changed)))
+}
+
+const EVENT_COLUMNS: &str = "REVISION TIME EVENT NAME CHANGE CALLER";
+
+fn event_row(event: &Event) -> (&str, Vec<String>) {
+    let (space, name, change) = match (&event.allocation, &event.pool) {
+        (Some(change), _) => {
+            let (subject, before) =
+                (change.subject(), change.replaced().filter(|before| !before.cidrs().eq(change.subject().cidrs())));
+            let before = string(before.map(|before| joined(before.cidrs()) + " -> "));
+            (&*subject.space, subject.owner.clone(), before + &joined(subject.cidrs()))
+        }
+        (None, Some(change)) => {
+            let spec = &change.subject().spec;
+            let what = change
+                .replaced()
+                .map_or_else(|| joined(&spec.ranges), |before| differences(&before.spec, spec).join("; "));
+            (&*spec.space, spec.name.clone(), what)
+        }
+        (None, None) => Default::default(),
+    };
+    (
+        space,
+        vec![event.revision.to_string(), time(event.time), event.kind.to_string(), name, change, event.caller.clone()],
+    )
+}
+
+pub fn events(events: &[Event]) -> String {
+    with_spaces(EVENT_COLUMNS, events.iter().map(event_row))
+}
+
+/// One line of a stream, whose columns cannot be measured first.
+pub fn event_line(event: &Event, with_space: bool) -> String {
+    let (space, mut row) = event_row(event);
+    row[2] = format!("{:12}", row[2]);
+    table([with_space.then(|| space.to_owned()).into_iter().chain(row).collect()])
+}
