@@ -8,6 +8,7 @@ mod data_dir;
 mod keys;
 pub mod record;
 mod sled;
+mod watchdog;
 
 use std::{io, ops::Range, path::PathBuf};
 

@@ -7,17 +7,20 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io::{self, ErrorKind},
+    mem::ManuallyDrop,
     ops::Range,
     path::PathBuf,
 };
 
-use super::{DataDir, Key, Op, Store, StoreError, Visit, data_dir::sync};
+use super::{DataDir, Key, Op, Store, StoreError, Visit, data_dir::sync, watchdog::Watchdog};
 
 /// The ledger is in memory anyway, and sled's default is 1 GiB.
 const CACHE_BYTES: u64 = 4 << 20;
 
 pub struct SledStore {
-    db: sled::Db,
+    /// Never closed: every commit is durable already, and after a failed write sled's `drop` can hang.
+    db: ManuallyDrop<sled::Db>,
+    watchdog: Watchdog,
     path: PathBuf,
     /// Our own handle to sled's log.
     log: File,
@@ -33,10 +36,12 @@ impl SledStore {
             .cache_capacity(CACHE_BYTES)
             .open()
             .map_err(|error| failure(&path, error))?;
+        let (db, watchdog) = (ManuallyDrop::new(db), Watchdog::start(path.clone()));
         let log = File::open(path.join("db")).map_err(StoreError::io(&path))?;
         [&path.join("conf"), &path.join("blobs"), &path, folder.path()].into_iter().try_for_each(sync)?;
-        let mut store = Self { db, path, log, synced_blobs: HashSet::new(), _folder: folder };
+        let mut store = Self { db, watchdog, path, log, synced_blobs: HashSet::new(), _folder: folder };
         // A killed predecessor may have left writes that are readable but not yet durable.
+        let _armed = store.watchdog.arm();
         store.sync()?;
         Ok(store)
     }
@@ -77,6 +82,7 @@ impl Store for SledStore {
         if commands.is_empty() {
             return Ok(());
         }
+        let _armed = self.watchdog.arm();
         let mut batch = sled::Batch::default();
         let mut put = Vec::new();
         for op in commands.into_iter().flatten() {

@@ -1,0 +1,216 @@
+//! The rules, written as plainly as they can be: every question is answered by trying every block.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::SystemTime};
+
+use cidrd::{AllocateRequest, BlockRequest, Cidr, Count, Family, PoolKind, PoolSpec, Strategy, Usage};
+
+#[derive(Clone, Default)]
+pub struct Model {
+    pub pools: BTreeMap<String, PoolSpec>,
+    pub held: BTreeMap<String, Vec<Cidr>>,
+    pub cursors: BTreeMap<(String, Family), Cidr>,
+    pub revision: u64,
+    cooling: BTreeMap<Cidr, (String, SystemTime)>,
+    /// What an owner held last, and the revision of its release.
+    departed: BTreeMap<String, (Vec<Cidr>, u64)>,
+}
+
+/// Every block of a size in a pool's ranges, in order.
+fn blocks_of(spec: &PoolSpec, family: Family, length: u8) -> Vec<Cidr> {
+    let ranges = spec.ranges.iter().filter(|range| range.family() == family && range.prefix_length() <= length);
+    let addresses = ranges.flat_map(|range| range.first_bits()..=range.last_bits());
+    let mut blocks: Vec<_> = addresses.map(|bits| Cidr::from_bits(family, bits, length)).collect();
+    blocks.sort();
+    blocks.dedup();
+    blocks
+}
+
+impl Model {
+    pub fn advance(&mut self, now: SystemTime, events_kept: usize) {
+        let cooldown = |cidr| self.home_of(cidr).map(|pool| self.pools[pool].cooldown).unwrap_or_default();
+        self.cooling =
+            self.cooling.clone().into_iter().filter(|(cidr, (_, since))| now < *since + cooldown(*cidr)).collect();
+        self.departed.retain(|_, (_, released)| *released + events_kept as u64 > self.revision);
+    }
+
+    pub fn set_pool(&mut self, name: &str, spec: Option<PoolSpec>) {
+        self.cursors.retain(|(pool, _), _| pool != name || spec.is_some());
+        self.pools.remove(name);
+        self.pools.extend(spec.map(|spec| (name.to_owned(), spec)));
+    }
+
+    pub fn set_blocks(&mut self, owner: &str, blocks: Option<Vec<Cidr>>, now: SystemTime) {
+        let (before, after) = (self.held.remove(owner), blocks.clone().unwrap_or_default());
+        for &freed in before.iter().flatten().filter(|cidr| !after.contains(cidr)) {
+            if self.home_of(freed).is_some_and(|pool| !self.pools[pool].cooldown.is_zero()) {
+                self.cooling.insert(freed, (owner.to_owned(), now));
+            }
+        }
+        self.cooling.retain(|cidr, _| !after.contains(cidr) || before.iter().flatten().any(|kept| kept == cidr));
+        match blocks {
+            Some(blocks) => drop(self.held.insert(owner.to_owned(), blocks)),
+            None => self.departed.extend(before.map(|before| (owner.to_owned(), (before, self.revision + 1)))),
+        }
+    }
+
+    /// For an owner that holds nothing.
+    pub fn allocate(&mut self, request: &AllocateRequest, now: SystemTime) -> Option<Vec<Cidr>> {
+        let mut pools: Vec<&PoolSpec> = match &request.pool {
+            Some(name) => vec![self.pools.get(name)?],
+            None => self
+                .pools
+                .values()
+                .filter(|it| it.auto_select && !it.draining && it.selector.matches(&request.match_labels))
+                .collect(),
+        };
+        pools.sort_by_key(|pool| (Reverse(pool.priority), Reverse(pool.selector.len()), pool.name.clone()));
+        let on_offer = Family::ALL
+            .iter()
+            .filter(|&&family| pools.iter().any(|pool| pool.ranges.iter().any(|it| it.family() == family)));
+        let wanted = if request.blocks.is_empty() {
+            on_offer.map(|&family| BlockRequest::of(family)).collect()
+        } else {
+            request.blocks.clone()
+        };
+        let choices: Vec<_> = wanted.iter().map(|block| self.choose(request, &pools, block)).collect::<Option<_>>()?;
+        let blocks: Vec<_> = choices.iter().map(|(cidr, _)| *cidr).collect();
+        self.cursors.extend(choices.into_iter().filter_map(|(cidr, pool)| Some(((pool?, cidr.family()), cidr))));
+        (!blocks.is_empty()).then(|| self.set_blocks(&request.owner, Some(blocks.clone()), now)).map(|()| blocks)
+    }
+
+    /// The block, and the pool whose cursor it moves.
+    fn choose(
+        &self,
+        request: &AllocateRequest,
+        pools: &[&PoolSpec],
+        block: &BlockRequest,
+    ) -> Option<(Cidr, Option<String>)> {
+        let family = block.family.unwrap();
+        for pool in pools.iter().filter(|pool| block.cidr.is_none_or(|cidr| self.home_of(cidr) == Some(&pool.name))) {
+            let length =
+                block.cidr.map(Cidr::prefix_length).or(block.prefix_length).unwrap_or(pool.prefix_length(family));
+            let is_open = !pool.draining
+                && pool.ranges.iter().any(|it| it.family() == family && !pool.draining_ranges.contains(it));
+            if !is_open || (pool.kind == PoolKind::Addresses && length != family.width()) {
+                continue;
+            }
+            let may_have = |cidr: &Cidr| {
+                self.is_free(pool, *cidr, Some(&request.owner)) && !request.avoid.iter().any(|it| it.overlaps(*cidr))
+            };
+            if pool.paused || block.cidr.is_some() {
+                return block.cidr.filter(|cidr| !pool.paused && may_have(cidr)).map(|cidr| (cidr, None));
+            }
+            let former = self.departed.get(&request.owner).into_iter().flat_map(|(blocks, _)| blocks.iter().copied());
+            if let Some(cidr) =
+                former.filter(|cidr| (cidr.family(), cidr.prefix_length()) == (family, length)).find(may_have)
+            {
+                return Some((cidr, None));
+            }
+            if let Some(cidr) = self.next_block(&pool.name, family, length, &request.avoid) {
+                return Some((cidr, Some(pool.name.clone())));
+            }
+        }
+        None
+    }
+
+    pub fn next_block(&self, name: &str, family: Family, length: u8, avoid: &[Cidr]) -> Option<Cidr> {
+        let pool = &self.pools[name];
+        let free = blocks_of(pool, family, length).into_iter().filter(|&cidr| self.is_free(pool, cidr, None));
+        let allowed = free.filter(|&cidr| !avoid.iter().any(|avoided| avoided.overlaps(cidr)));
+        let last = self.cursors.get(&(name.to_owned(), family));
+        match pool.strategy {
+            Strategy::Pack => allowed.min_by_key(|&cidr| Reverse(self.hole_around(pool, cidr).prefix_length())),
+            _ => allowed.min_by_key(|cidr| last.is_some_and(|last| cidr.first_bits() <= last.last_bits())),
+        }
+    }
+
+    fn hole_around(&self, pool: &PoolSpec, cidr: Cidr) -> Cidr {
+        let wider = (0..=cidr.prefix_length()).rev().map(|length| Cidr::around(cidr.address(), length).unwrap());
+        wider.take_while(|&wider| self.is_free(pool, wider, None)).last().unwrap()
+    }
+
+    fn is_free(&self, pool: &PoolSpec, cidr: Cidr, owner: Option<&String>) -> bool {
+        pool.ranges.iter().any(|range| range.contains(cidr))
+            && !(self.is_excluded(pool, cidr) || self.is_delegated(pool, cidr) || is_draining(pool, cidr))
+            && !self.held.values().flatten().any(|held| held.overlaps(cidr))
+            && !self.cooling.iter().any(|(cooling, (last, _))| cooling.overlaps(cidr) && Some(last) != owner)
+    }
+
+    fn is_excluded(&self, pool: &PoolSpec, cidr: Cidr) -> bool {
+        let is_edge = |range: &Cidr| {
+            let is_broadcast = range.family() == Family::Ipv4 && cidr.contains(range.last_address().into());
+            range.last_bits() - range.first_bits() > 1 && (cidr.contains(range.address().into()) || is_broadcast)
+        };
+        self.lineage(&pool.name).iter().any(|pool| pool.exclusions.iter().any(|span| span.overlaps(cidr)))
+            || (pool.kind == PoolKind::Addresses
+                && (pool.ranges.iter().any(is_edge) || pool.gateways.iter().any(|&it| cidr.contains(it.into()))))
+    }
+
+    fn is_delegated(&self, pool: &PoolSpec, cidr: Cidr) -> bool {
+        let children = self.pools.values().filter(|child| child.parent.as_ref() == Some(&pool.name));
+        children.flat_map(|child| &child.ranges).any(|range| range.overlaps(cidr))
+    }
+
+    fn lineage(&self, name: &str) -> Vec<&PoolSpec> {
+        std::iter::successors(self.pools.get(name), |pool| Some(&self.pools[pool.parent.as_ref()?])).collect()
+    }
+
+    pub fn home_of(&self, cidr: Cidr) -> Option<&String> {
+        let around = self.pools.values().filter(|pool| pool.ranges.iter().any(|range| range.contains(cidr)));
+        around.map(|pool| &pool.name).max_by_key(|name| self.lineage(name).len())
+    }
+
+    pub fn is_conflict(&self, owner: &str, cidr: Cidr) -> bool {
+        self.held.iter().any(|(other, blocks)| other != owner && blocks.iter().any(|block| block.overlaps(cidr)))
+    }
+
+    pub fn can_delete(&self, name: &str) -> bool {
+        self.pools.contains_key(name)
+            && self.pools.values().all(|pool| pool.parent.as_deref() != Some(name))
+            && self.held.values().flatten().all(|&cidr| self.home_of(cidr).is_none_or(|home| home != name))
+    }
+
+    pub fn assert_pools_nest(&self) {
+        for (pool, range) in self.pools.values().flat_map(|pool| pool.ranges.iter().map(move |range| (pool, *range))) {
+            assert!(
+                pool.parent.iter().all(|parent| self.pools[parent].ranges.iter().any(|outer| outer.contains(range)))
+            );
+            for other in self.pools.values().filter(|other| other.ranges.iter().any(|theirs| theirs.overlaps(range))) {
+                assert!(self.lineage(&pool.name).contains(&other) || self.lineage(&other.name).contains(&pool));
+            }
+        }
+    }
+
+    pub fn usage(&self, name: &str) -> Option<Vec<Usage>> {
+        let pool = self.pools.get(name)?;
+        let of_family = |family| {
+            let mut usage = Usage::empty(family, pool.prefix_length(family));
+            let mut blocks = blocks_of(pool, family, usage.prefix_length);
+            usage.total = Count::from(blocks.len() as u128);
+            let mut take =
+                |test: &dyn Fn(Cidr) -> bool| Count::from(blocks.extract_if(.., |cidr| test(*cidr)).count() as u128);
+            usage.excluded = take(&|cidr| self.is_excluded(pool, cidr));
+            usage.delegated = take(&|cidr| self.is_delegated(pool, cidr));
+            usage.draining = take(&|cidr| is_draining(pool, cidr));
+            usage.free = take(&|cidr| self.is_free(pool, cidr, None));
+            let is_ours = |cidr: Cidr| cidr.family() == family && self.home_of(cidr) == Some(&pool.name);
+            let held = self
+                .held
+                .iter()
+                .flat_map(|(owner, blocks)| blocks.iter().map(move |&cidr| (owner, cidr)))
+                .filter(|&(_, cidr)| is_ours(cidr));
+            usage.held = held.clone().count() as u64;
+            usage.conflicts = held.filter(|&(owner, cidr)| self.is_conflict(owner, cidr)).count() as u64;
+            usage.cooling = self.cooling.keys().filter(|&&cidr| is_ours(cidr)).count() as u64;
+            let largest_first =
+                (family.width() - 6..=family.width()).flat_map(|length| blocks_of(pool, family, length));
+            usage.largest_free_block = largest_first.into_iter().find(|&cidr| self.is_free(pool, cidr, None));
+            usage
+        };
+        Some(pool.families().map(of_family).collect())
+    }
+}
+
+fn is_draining(pool: &PoolSpec, cidr: Cidr) -> bool {
+    pool.draining || pool.draining_ranges.iter().any(|range| range.overlaps(cidr))
+}

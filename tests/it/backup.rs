@@ -1,0 +1,134 @@
+//! Export and import.
+
+use std::time::Duration;
+
+use cidrd::{AllocateRequest, Filter, ReleaseOutcome, ReleaseRequest, Revision};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::support::{CIDRCTL, Process, Server, run, words};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+async fn fill(server: &Server, owners: std::ops::Range<usize>) {
+    let client = server.client();
+    let allocate =
+        async |at| drop(client.allocate(AllocateRequest::new(format!("owner-{at}")).pool("pods")).await.unwrap());
+    stream::iter(owners).for_each_concurrent(256, allocate).await;
+}
+
+/// What `tests/fixtures/make` put in each fixture.
+async fn assert_is_the_fixture(server: &Server) {
+    let listed = server.ctl("list -A -o csv").ok().replace('"', "");
+    let expected = "owner,cidr,note\nstray,192.168.0.0/24,\nteam-1,10.32.16.0/26,\nweb-01,10.32.0.0/24,größe = 1\n\
+                    web-01,fd00:10::/80,größe = 1\nvm-1,10.0.0.2/32,\n";
+    assert_eq!(listed, expected);
+    let pods = server.ctl("pool get pods -o json").json();
+    assert_eq!(
+        (&pods["exclusions"][0], &pods["selector"], &pods["usage"][0]["cooling"]),
+        (&"10.47.0.1-10.47.0.9".into(), &"rack in (a,b)".into(), &"1".into())
+    );
+    assert_eq!(server.ctl("get web-01 -o json").json()["uid"], "first");
+    assert_eq!(server.ctl("get vm-1 --space lab -o json").json()["blocks"][0]["gateway"], "10.0.0.1");
+    server.ctl("pool reopen pods").ok();
+    server.ctl("allocate next --pool pods --family ipv4").ok();
+    assert_eq!(server.held_by("next").await, "10.32.32.0/24");
+}
+
+#[tokio::test]
+async fn the_store_and_the_backup_of_format_1_open_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    run(words("tar", &format!("-xzf {FIXTURES}/store-v1.tar.gz -C")).arg(folder.path()), "").ok();
+    let server = Server::start_in(Some(folder.path()), "--history-max-age 1000y").await;
+    assert_eq!(server.ctl("history -A -o json").json()["events"].as_array().unwrap().len(), 9);
+    assert_is_the_fixture(&server).await;
+
+    let mut server = Server::start("").await;
+    server.ctl(&format!("import {FIXTURES}/backup-v1.jsonl")).ok();
+    server.restart().await;
+    assert_is_the_fixture(&server).await;
+}
+
+#[tokio::test]
+async fn an_export_is_one_snapshot_and_restores_paused_in_a_new_epoch() {
+    let (old, new) = tokio::join!(Server::start("--pool pods=10.0.0.0/8"), Server::start(""));
+    fill(&old, 0..2000).await;
+    let (held, before) = (old.held().await, old.client().get_allocation("default", "owner-7").await.unwrap().unwrap());
+    let export = old.client().export().await.unwrap();
+    fill(&old, 2000..2100).await;
+    old.ctl("release owner-999").ok();
+    let backup = export.try_concat().await.unwrap();
+
+    old.ctl_with("import -", &backup).fails(6, &["without --pool"]);
+    new.ctl_with("import - --dry-run", &backup).ok();
+    assert_eq!(new.held().await.len(), 0);
+    new.ctl_with("import -", &backup).ok();
+    assert_eq!(new.held().await, held);
+
+    assert_ne!(
+        new.client().list_allocations(&Filter::default()).await.unwrap().revision.epoch(),
+        before.revision.epoch()
+    );
+    for revision in [before.revision.clone(), Revision::new("", before.revision.number())] {
+        let outcome = new.client().release(ReleaseRequest::new("owner-7").revision(revision)).await.unwrap();
+        assert!(matches!(outcome, ReleaseOutcome::Stale(_)));
+    }
+    new.ctl("allocate fresh --pool pods").fails(6, &["paused"]);
+    new.ctl("whois 10.0.0.1 --at '1h ago'").fails(8, &["history reaches back only"]);
+    for allowed in [
+        "allocate owner-1 --pool pods",
+        "adopt late 10.200.0.0/24",
+        "release owner-2",
+        "pool reopen pods",
+        "allocate fresh --pool pods",
+    ] {
+        new.ctl(allowed).ok();
+    }
+}
+
+#[tokio::test]
+async fn a_truncated_or_altered_backup_imports_nothing() {
+    let server = Server::start("").await;
+    let backup = std::fs::read_to_string(format!("{FIXTURES}/backup-v1.jsonl")).unwrap();
+    let without = |word: &str| backup.lines().filter(|line| !line.contains(word)).collect::<Vec<_>>().join("\n");
+    for (file, cause) in [
+        (String::new(), "not a cidrd backup"),
+        ("owner,cidr\n".into(), "not a cidrd backup"),
+        (without("sha256"), "cut short"),
+        (backup[..backup.len() - 200].into(), "cut short"),
+        (without("stray"), "checksum does not match"),
+        (backup.replace("192.168.0.0", "192.169.0.0"), "checksum does not match"),
+        (backup.replace("\"version\":1", "\"version\":2"), "version 2"),
+        (backup.repeat(2), "follows the checksum"),
+    ] {
+        server.ctl_with("import -", file).fails(2, &[cause, "nothing was imported"]);
+    }
+    assert_eq!(server.client().list_pools(None).await.unwrap().revision.number(), 0);
+    server.ctl_with("import -", format!("\u{feff}{}\r\n", backup.replace('\n', "\r\n"))).ok();
+}
+
+#[tokio::test]
+async fn an_import_killed_while_it_writes_leaves_all_or_nothing() {
+    const OWNERS: usize = 12_000;
+    let mut server = Server::start("--pool pods=10.0.0.0/8").await;
+    fill(&server, 0..OWNERS).await;
+    server.ctl("export backup.jsonl").ok();
+    server.lose_everything().await;
+    let log = server.data_dir.join("sled/db");
+    let size = || log.metadata().unwrap().len();
+    let (empty, file) = (size(), server.scratch.path().join("backup.jsonl"));
+    let mut import = Process::spawn(words(CIDRCTL, &format!("--server {} import", server.url())).arg(file));
+    while size() < empty + (600 << 10) {
+        assert!(import.is_running(), "{}", import.log());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    server.restart().await;
+    let (held, pools) = (server.held().await.len(), server.client().list_pools(None).await.unwrap().items.len());
+    assert!(matches!((held, pools), (0, 0) | (OWNERS, 1)), "{held} allocations and {pools} pools");
+
+    // A smaller backup shows whether anything staged by the first is left.
+    if held == 0 {
+        server.ctl(&format!("import {FIXTURES}/backup-v1.jsonl")).ok();
+        server.restart().await;
+        assert_is_the_fixture(&server).await;
+    }
+}

@@ -1,0 +1,99 @@
+//! The files that people write for cidrctl.
+
+use crate::support::{Server, assert_mentions};
+
+const POOLS: &str = "\
+pools:
+  - name: team
+    parent: pods
+    carve: [ipv4/20]
+  - name: pods
+    ranges: [10.0.0.0/16, 'fd00::/48']
+    cooldown: 10m
+    labels: {tier: 1}
+";
+
+const SHEET: &str = "owner,cidr,Cost Centre\nweb,10.0.0.0/24,\"a, b\"\ndb,10.0.1.7,\nweb,fd00::/64,\n";
+const ADOPTED: &str = "\"owner\",\"cidr\",\"cost-centre\"\n\"db\",\"10.0.1.7/32\",\"\"\n\"web\",\"10.0.0.0/24\",\"a, b\"\n\"web\",\"fd00::/64\",\"a, b\"\n";
+
+#[tokio::test]
+async fn apply_shows_its_changes_and_makes_none_the_second_time() {
+    let server = Server::start("").await;
+    assert_mentions(server.ctl_with("apply -f - --dry-run", POOLS).ok(), &["pool pods created", "pool team created"]);
+    assert_eq!(server.ctl("pool list -o json").json()["revision"], "0");
+    assert_mentions(
+        server.ctl_with("apply -f -", POOLS).ok(),
+        &["pool team created\n  ranges: 10.0.0.0/20\n", "labels: tier=1"],
+    );
+    let from_windows = format!("\u{feff}{}", POOLS.replace('\n', "\r\n"));
+    assert_eq!(server.ctl_with("apply -f -", from_windows).ok(), "pool pods unchanged\npool team unchanged\n");
+    let changed = POOLS.replace("cooldown: 10m", "strategy: pack");
+    assert_eq!(
+        server.ctl_with("apply -f -", changed).ok(),
+        "pool pods updated\n  strategy: rotate -> pack\n  cooldown: 10m -> 0s\npool team unchanged\n"
+    );
+}
+
+#[tokio::test]
+async fn a_mistake_anywhere_in_the_file_is_named_and_nothing_is_applied() {
+    let server = Server::start("").await;
+    for (file, parts) in [
+        (POOLS.replace("cooldown", "cooldwn"), &["cooldwn", "line 7"][..]),
+        (POOLS.replace("10.0.0.0/16", "10.0.0.1/16"), &["did you mean 10.0.0.0/16?", "line 6"]),
+        (POOLS.replace("10m", "soon"), &["cooldown"]),
+        (format!("{POOLS}  - name: late\n    ranges: [10.9.0.0/25]\n"), &["does not fit"]),
+        (format!("{POOLS}  - name: twin\n    ranges: [10.0.9.0/24]\n"), &["overlaps pool pods"]),
+        (format!("{POOLS}  - name: pods\n"), &["stands twice"]),
+        (String::new(), &["no pools"]),
+    ] {
+        server.ctl_with("apply -f -", file).fails(2, parts);
+    }
+    assert_eq!(server.ctl("pool list -o json").json()["revision"], "0");
+}
+
+#[tokio::test]
+async fn a_spreadsheet_gives_the_same_result_however_it_was_saved() {
+    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let with = |delimiter| SHEET.replace(',', delimiter).replace(&format!("a{delimiter} b"), "a, b");
+    for sheet in [
+        SHEET.into(),
+        with(";").into_bytes(),
+        utf16(&format!("\u{feff}{}", with("\t"))),
+        format!("\u{feff}{}", SHEET.replace('\n', "\r\n")).into(),
+        SHEET.replace("owner,cidr", " Owner ,CIDR").into(),
+        format!("Addresses; as of March,,\n\n{},,\n", SHEET.replace("\ndb", "\n\n,,\ndb")).into(),
+        ADOPTED.into(),
+    ] {
+        let server = Server::start("").await;
+        server.ctl_with("adopt -f -", &sheet).ok();
+        server.ctl_with("adopt -f -", &sheet).ok();
+        assert_eq!(server.ctl("list -o csv").ok(), ADOPTED);
+        assert_eq!(server.ctl("list -o json").json()["revision"], "2");
+    }
+}
+
+#[tokio::test]
+async fn every_bad_row_is_named_by_its_number_and_no_row_is_written() {
+    let server = Server::start("").await;
+    server.ctl("adopt held 10.9.0.0/24 fd09::/64").ok();
+    let sheet = format!(
+        "Title\r\n\r\nowner;cidr;note\r\ngood;10.0.0.0/24;\"two\r\nlines\"\r\ngood;10.0.1.0/24\r\n\r\nbad;10.0.2.1/24\r\n\
+         held;10.9.0.0/24\r\n;10.0.3.0/24\r\nlong;10.0.4.0/24;{}\r\nwide;10.0.5.0/24;;extra\r\nopen;10.0.6.0/24;\"oops\r\nlast;10.0.7.0/24\r\n",
+        "x".repeat(600)
+    );
+    server.ctl_with("adopt -f -", sheet).fails(
+        2,
+        &[
+            "row 5: 10.0.1.0/24 is a second IPv4 block",
+            "row 7: \"10.0.2.1/24\" has host bits set",
+            "row 8: \"held\" holds fd09::/64, which this would drop",
+            "row 9: the owner is empty",
+            "row 10: labels: 600 bytes",
+            "row 11: column 4",
+            "row 12: a quotation mark is never closed",
+        ],
+    );
+    server.ctl_with("adopt -f -", "name,subnet\na,10.0.0.0/24\n").fails(2, &["owner and cidr"]);
+    server.ctl_with("adopt -f -", b"owner,cidr\nM\xfcller,10.0.0.0/24\n").fails(2, &["not UTF-8"]);
+    assert_eq!(server.held().await.len(), 1);
+}

@@ -1,0 +1,40 @@
+//! The README's commands work as typed.
+
+use crate::support::{Server, assert_mentions, run, words};
+
+const README: &str = include_str!("../../README.md");
+
+#[tokio::test]
+#[ignore = "needs grpcurl; run tests/run"]
+async fn the_grpcurl_lines_work_by_reflection_alone() {
+    let flags = README.lines().find_map(|line| line.strip_prefix("cargo run -- ")).unwrap();
+    let server = Server::start(flags.split('#').next().unwrap()).await;
+    let lines = README.lines().filter(|line| line.starts_with("grpcurl "));
+    let output: String = lines
+        .map(|line| run(words("sh", "-c").arg(line.replace("127.0.0.1:7431", &server.address)), "").ok())
+        .collect();
+    assert_mentions(output, &["\"cidr\": \"10.32.0.0/24\""]);
+
+    let grpcurl =
+        |line: &str| run(&mut words("grpcurl", &format!("-plaintext {}", line.replace("SERVER", &server.address))), "");
+    assert_mentions(grpcurl("SERVER list").ok(), &["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"]);
+    assert_mentions(grpcurl("SERVER describe cidrd.v1.IpamService.Allocate").ok(), &["Retry: safe"]);
+    grpcurl(r#"-d '{"owner":"b","pool":"none"}' SERVER cidrd.v1.IpamService/Allocate"#)
+        .fails(69, &["NotFound", "\"reason\": \"POOL_NOT_FOUND\""]);
+}
+
+#[tokio::test]
+async fn older_clients_find_the_api_through_reflection_v1alpha() {
+    use tonic_reflection::pb::v1alpha::{
+        ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+        server_reflection_request::MessageRequest,
+    };
+    let server = Server::start("").await;
+    let request = ServerReflectionRequest {
+        host: String::new(),
+        message_request: Some(MessageRequest::ListServices(String::new())),
+    };
+    let replies =
+        ServerReflectionClient::new(server.channel()).server_reflection_info(futures::stream::iter([request])).await;
+    assert_mentions(format!("{:?}", replies.unwrap().into_inner().message().await), &["cidrd.v1.IpamService"]);
+}

@@ -1,0 +1,118 @@
+//! Stands between an agent and the API server, and lets a test interfere with chosen requests.
+
+use std::{
+    error::Error,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::{net::TcpListener, sync::oneshot};
+
+use super::{PATIENCE, Process, Server, cluster::Cluster};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Pass,
+    /// The API server never sees it.
+    LoseRequest,
+    /// The API server acts on it, and the connection breaks.
+    LoseReply,
+}
+
+#[derive(Default)]
+struct State {
+    seen: Vec<String>,
+    traps: Vec<(String, oneshot::Sender<oneshot::Sender<Fate>>)>,
+    blocked: Vec<String>,
+}
+
+pub struct Proxy {
+    pub address: String,
+    pub kubeconfig: PathBuf,
+    state: Arc<Mutex<State>>,
+}
+
+/// Catches the next request that starts so.
+pub struct Trap(oneshot::Receiver<oneshot::Sender<Fate>>);
+
+pub struct Caught(oneshot::Sender<Fate>);
+
+impl Trap {
+    pub async fn sprung(self) -> Caught {
+        Caught(tokio::time::timeout(PATIENCE, self.0).await.expect("the request never came").unwrap())
+    }
+}
+
+impl Caught {
+    pub fn then(self, fate: Fate) {
+        assert!(self.0.send(fate).is_ok(), "the caller gave up");
+    }
+}
+
+impl Proxy {
+    pub async fn start(cluster: &Cluster) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let state = Arc::<Mutex<State>>::default();
+        let (shared, client) = (state.clone(), cluster.client.clone());
+        tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let (state, client) = (shared.clone(), client.clone());
+                let service = service_fn(move |request| forward(state.clone(), client.clone(), request));
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+            }
+        });
+        Self { kubeconfig: cluster.kubeconfig_for(&format!("http://{address}"), "unused"), address, state }
+    }
+
+    pub fn agent(&self, cluster: &Cluster, server: &Server, flags: &str) -> Process {
+        Process::spawn(cluster.agent_command(server, flags).env("KUBECONFIG", &self.kubeconfig))
+    }
+
+    /// `start` is such as "PATCH /api/v1/nodes/a".
+    pub fn trap(&self, start: &str) -> Trap {
+        let (sender, receiver) = oneshot::channel();
+        self.state.lock().unwrap().traps.push((start.to_owned(), sender));
+        Trap(receiver)
+    }
+
+    /// From now on, loses the requests that start with one of these, and no others.
+    pub fn block(&self, starts: &[&str]) {
+        self.state.lock().unwrap().blocked = starts.iter().map(ToString::to_string).collect();
+    }
+
+    pub fn count(&self, start: &str) -> usize {
+        self.state.lock().unwrap().seen.iter().filter(|line| line.starts_with(start)).count()
+    }
+}
+
+async fn forward(
+    state: Arc<Mutex<State>>,
+    client: kube::Client,
+    request: Request<Incoming>,
+) -> Result<Response<kube::client::Body>, Box<dyn Error + Send + Sync>> {
+    let (mut head, body) = request.into_parts();
+    let body = body.collect().await?.to_bytes();
+    let line = format!("{} {}", head.method, head.uri);
+    let (verdict, fate) = oneshot::channel();
+    {
+        let mut state = state.lock().unwrap();
+        match state.traps.iter().position(|(start, _)| line.starts_with(start)) {
+            Some(at) => drop(state.traps.remove(at).1.send(verdict)),
+            None if state.blocked.iter().any(|start| line.starts_with(start)) => drop(verdict),
+            None => drop(verdict.send(Fate::Pass)),
+        }
+        state.seen.push(line);
+    }
+    let fate = fate.await?;
+    if fate == Fate::LoseRequest {
+        return Err("lost".into());
+    }
+    head.headers.remove("authorization");
+    let reply = client.send(Request::from_parts(head, body.to_vec().into())).await?;
+    if fate == Fate::LoseReply { Err("lost".into()) } else { Ok(reply) }
+}
