@@ -36,6 +36,19 @@ impl Allocation {
         self.blocks.iter().map(|block| block.cidr)
     }
 
+    /// The cloud that chose the block of a family, if one did. Such a block need not be in a pool.
+    pub fn source(&self, family: Family) -> Option<&str> {
+        self.labels.get(Self::source_label(family))
+    }
+
+    /// The label behind [`Self::source`].
+    pub fn source_label(family: Family) -> &'static str {
+        match family {
+            Family::Ipv4 => "cidrd.io/ipv4-source",
+            Family::Ipv6 => "cidrd.io/ipv6-source",
+        }
+    }
+
     /// The block of a family.
     pub fn block(&self, family: Family) -> Option<&Block> {
         self.blocks.iter().find(|block| block.cidr.family() == family)

@@ -107,7 +107,7 @@ impl<T> Change<T> {
 pub struct History {
     /// Oldest first.
     pub events: Vec<Event>,
-    /// History is complete from this time on. `None` if it reaches back to the store's creation.
+    /// History is complete from this time on: the store's creation at the earliest.
     pub oldest_time: Option<SystemTime>,
     /// The revision that it was read at.
     pub revision: Revision,

@@ -126,16 +126,25 @@ impl Audit {
             for (theirs, other) in self.nodes.holders_of(block).filter(|(_, other)| other.name > *name) {
                 findings.push(format!("duplicate: {block} of {name} overlaps {theirs} of {}", other.name));
             }
-            let is_from_host = host_prefix::split_around(&self.settings, node, block).is_some();
+            let is_from_cloud = sources::source_of(&self.settings, node, block.family()).cloud().is_some();
+            let is_from_host = is_from_cloud || host_prefix::split_around(&self.settings, node, block).is_some();
             if !ranges.is_empty() && !ranges.iter().any(|range| range.contains(block)) && !is_from_host {
                 findings.push(format!("outside the range: {block} of {name}"));
             }
             for service in self.services.iter().filter(|service| service.overlaps(block)) {
                 findings.push(format!("overlaps services: {block} of {name} overlaps {service}"));
             }
-            for (address, other) in self.nodes.addresses_in(block) {
+            for (address, other) in
+                self.nodes.addresses_in(block).filter(|(_, other)| !is_from_cloud || other.name != *name)
+            {
                 findings.push(format!("holds a Node's address: {block} of {name} holds {address} of {}", other.name));
             }
+        }
+        let order = node.blocks.iter().zip(&self.settings.cluster_ranges);
+        if self.settings.cluster_ranges.len() == 2
+            && order.into_iter().any(|(block, range)| block.family() != range.family())
+        {
+            findings.push(format!("family order: {name} has {}, unlike --cluster-cidr", listed(&node.blocks)));
         }
         let main_pool = self
             .pools

@@ -123,6 +123,17 @@ impl Cluster {
         self.patch(&node.name, patch).await
     }
 
+    /// A strategic patch merges conditions by type. A merge patch replaces a list, and so keeps its order.
+    pub async fn patch_status(
+        &self,
+        node: &Node,
+        status: Value,
+        kind: fn(Value) -> Patch<Value>,
+    ) -> Result<(), ClusterError> {
+        let patch = kind(json!({"metadata": {"uid": node.uid}, "status": status}));
+        self.request(self.nodes().patch_status(&node.name, &patch_params(), &patch)).await.map(drop)
+    }
+
     pub async fn patch(&self, name: &str, patch: Value) -> Result<(), ClusterError> {
         self.request(self.nodes().patch(name, &patch_params(), &Patch::Merge(patch))).await.map(drop)
     }

@@ -2,14 +2,14 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     rc::Rc,
 };
 
 use cidrd::{Allocation, Cidr, Client, Event, Labels, Pool};
 use tokio::sync::{Notify, watch};
 
-use crate::{cluster::Cluster, events::Events, nodes::Nodes, settings::Settings};
+use crate::{cluster::Cluster, events::Events, nodes::Nodes, settings::Settings, sources::cloud::Clouds};
 
 /// Marks an allocation as one cluster's.
 pub const CLUSTER_LABEL: &str = "cidrd.io/cluster-id";
@@ -20,6 +20,7 @@ pub struct Context<'a> {
     pub cluster_id: String,
     pub server: Client,
     pub events: Events,
+    pub clouds: Clouds,
     pub nodes: RefCell<Nodes>,
     pub nodes_changed: Notify,
     /// Counts the complete lists of Nodes. A watch can miss deletions, so each calls for a sweep.
@@ -27,6 +28,8 @@ pub struct Context<'a> {
     /// The ranges of the ServiceCIDR objects, once they are known.
     pub service_cidrs: watch::Sender<Option<Vec<Cidr>>>,
     pub record: RefCell<Record>,
+    /// Nodes whose name another cluster holds. The server cannot know their blocks, so every request avoids them.
+    pub unadoptable: RefCell<BTreeSet<String>>,
 }
 
 /// What the server has, as of its watch. It can lag, so it only ever decides that there is nothing to do,
@@ -40,8 +43,21 @@ pub struct Record {
 
 impl<'a> Context<'a> {
     pub fn new(settings: &'a Settings, cluster: &'a Cluster, cluster_id: String, server: Client) -> Self {
-        let (events, nodes, nodes_changed, node_lists, service_cidrs, record) = Default::default();
-        Self { settings, cluster, cluster_id, server, events, nodes, nodes_changed, node_lists, service_cidrs, record }
+        let (events, nodes, nodes_changed, node_lists, service_cidrs, record, unadoptable) = Default::default();
+        Self {
+            settings,
+            cluster,
+            cluster_id,
+            server,
+            events,
+            clouds: Clouds::default(),
+            nodes,
+            nodes_changed,
+            node_lists,
+            service_cidrs,
+            record,
+            unadoptable,
+        }
     }
 
     pub fn owner(&self, node: &str) -> String {
@@ -84,6 +100,10 @@ impl<'a> Context<'a> {
 
     pub fn recorded(&self, node: &str) -> Option<Rc<Allocation>> {
         self.record.borrow().allocations.get(node).cloned()
+    }
+
+    pub fn is_in_a_pool(&self, block: Cidr) -> bool {
+        self.record.borrow().pools.values().any(|pool| pool.spec.ranges.iter().any(|range| range.contains(block)))
     }
 
     pub fn pool(&self, name: &str) -> Option<Pool> {

@@ -134,6 +134,7 @@ async fn sweep(context: &Context<'_>) -> Result<ServerWatch, Interruption> {
     adoptions.buffer_unordered(ADOPTERS).try_collect::<()>().await?;
     pools::reopen(context).await?;
     context.events.forget_old();
+    context.clouds.forget_addresses();
     debug!(adopted = unrecorded.len(), "swept");
     Ok(changes)
 }
@@ -206,7 +207,7 @@ fn settle(
             // Where there was room for one, there may be room for more.
             queue.wake(2);
         }
-        Err((Remedy::Reconnect, problem)) => return Err(Interruption::Retry(problem.to_string())),
+
         Err((remedy, problem)) => {
             match (problem.warning(), context.nodes.borrow().get(&name)) {
                 (Some(warning), Some(node)) => context.events.warn(&node, warning, &problem),
@@ -215,7 +216,8 @@ fn settle(
             }
             match remedy {
                 Remedy::Park { wanted } => queue.park(name, wanted),
-                _ => queue.retry(name),
+                Remedy::Backoff { first } => queue.retry(name, first),
+                Remedy::Reconnect => return Err(Interruption::Retry(problem.to_string())),
             }
         }
     }

@@ -16,10 +16,8 @@ const NAMED: usize = 4;
 pub async fn report(context: &Context<'_>, node: &Node, held: &Allocation) -> Result<(), Problem> {
     for block in &held.blocks {
         let cidr = block.cidr;
-        let is_in_a_pool = || {
-            context.record.borrow().pools.values().any(|pool| pool.spec.ranges.iter().any(|range| range.contains(cidr)))
-        };
-        if block.pool.is_none() && !is_in_a_pool() && !host_prefix::rebuild_pool(context, node, cidr).await? {
+        let is_expected = block.pool.is_some() || held.source(cidr.family()).is_some() || context.is_in_a_pool(cidr);
+        if !is_expected && !host_prefix::rebuild_pool(context, node, cidr).await? {
             context.events.warn(
                 node,
                 Warning::OutsidePool,

@@ -109,23 +109,54 @@ pub struct PlanFlags {
     /// The routing domain that the cluster is in
     #[arg(long, env = "CIDRD_SPACE", default_value = DEFAULT_SPACE, value_name = "NAME")]
     pub space: String,
+    #[command(flatten)]
+    pub cloud: CloudFlags,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "verbatim")]
 pub enum AllocatorType {
     RangeAllocator,
+    /// By each Node's providerID: GCE, AWS, or else the host's prefix
+    CloudAllocator,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Ipv4Source {
     Pool,
+    Gce,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Ipv6Source {
     Pool,
     HostPrefix,
+    Gce,
+    Aws,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Clouds")]
+pub struct CloudFlags {
+    /// Compute Engine's API
+    #[arg(long, env = "CIDRD_GCE_ENDPOINT", default_value = "https://compute.googleapis.com", value_name = "URL")]
+    pub gce_endpoint: http::Uri,
+    /// EC2's API [default: $AWS_ENDPOINT_URL, or the region's]
+    #[arg(long, env = "CIDRD_AWS_ENDPOINT", value_name = "URL")]
+    pub aws_endpoint: Option<http::Uri>,
+    /// Write status.addresses of AWS Nodes; only for clusters in which nothing else does
+    #[arg(long, env = "CIDRD_AWS_NODE_ADDRESSES", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub aws_node_addresses: bool,
+    /// The families of those addresses, in order
+    #[arg(
+        long,
+        env = "CIDRD_NODE_IP_FAMILIES",
+        default_value = "ipv4,ipv6",
+        value_name = "FAMILY[,FAMILY]",
+        value_delimiter = ','
+    )]
+    pub node_ip_families: Vec<cidrd::Family>,
 }
 
 #[derive(Debug, Args)]

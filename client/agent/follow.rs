@@ -1,11 +1,6 @@
 //! Keeps the agent's view of the cluster current.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    convert::Infallible,
-    pin::pin,
-    time::Duration,
-};
+use std::{collections::BTreeMap, convert::Infallible, pin::pin, time::Duration};
 
 use cidrd::Cidr;
 use futures::StreamExt;
@@ -28,7 +23,8 @@ const LOOK_AGAIN: Duration = Duration::from_secs(300);
 pub async fn nodes(context: &Context<'_>) -> Infallible {
     let mut waiting = Waiting::for_(format!("Nodes from the API server at {}", context.cluster.url));
     let mut events = pin!(watcher(context.cluster.nodes(), watcher::Config::default()));
-    let mut listed = HashSet::new();
+    // A list counts only once it is whole: a later page may show a block that an earlier Node must not get.
+    let mut listed = BTreeMap::new();
     while let Some(event) = events.next().await {
         let event = match event {
             Ok(event) => event,
@@ -45,13 +41,12 @@ pub async fn nodes(context: &Context<'_>) -> Infallible {
                 continue;
             }
             Event::InitApply(object) => {
-                listed.insert(object.node.name.clone());
-                nodes.update(object.node);
+                listed.insert(object.node.name.clone(), object.node);
             }
             Event::InitDone => {
-                let missing: Vec<_> = nodes.iter().filter(|node| !listed.contains(&node.name)).cloned().collect();
+                let missing: Vec<_> = nodes.iter().filter(|node| !listed.contains_key(&node.name)).cloned().collect();
                 missing.iter().for_each(|node| nodes.remove(node));
-                listed = HashSet::new();
+                std::mem::take(&mut listed).into_values().for_each(|node| nodes.update(node));
                 context.node_lists.send_modify(|count| *count += 1);
             }
             Event::Apply(object) => nodes.update(object.node),

@@ -22,6 +22,11 @@ pub struct Node {
     pub blocks: Vec<Cidr>,
     /// From its status, and from the prefixes that it published.
     pub addresses: Vec<IpAddr>,
+    /// `status.addresses`, as it is written.
+    pub reported_addresses: Vec<NodeAddress>,
+    pub provider_id: String,
+    /// Its NetworkUnavailable condition is there, and False.
+    pub is_network_available: bool,
     pub is_terminating: bool,
     /// The cloud controller has yet to fill in its labels and provider ID.
     pub is_uninitialized: bool,
@@ -59,6 +64,8 @@ struct Metadata {
 struct Spec {
     #[serde(rename = "podCIDRs")]
     pod_cidrs: Vec<String>,
+    #[serde(rename = "providerID")]
+    provider_id: String,
     taints: Vec<Taint>,
 }
 
@@ -71,12 +78,21 @@ struct Taint {
 #[serde(default)]
 struct Status {
     addresses: Vec<NodeAddress>,
+    conditions: Vec<Condition>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct NodeAddress {
-    address: String,
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, serde::Serialize)]
+#[serde(default)]
+pub struct NodeAddress {
+    pub r#type: String,
+    pub address: String,
 }
 
 impl From<Json> for NodeObject {
@@ -101,6 +117,12 @@ impl From<Json> for NodeObject {
             annotations,
             blocks: spec.pod_cidrs.iter().filter_map(|text| as_kubernetes_reads(text)).collect(),
             addresses,
+            is_network_available: status
+                .conditions
+                .iter()
+                .any(|it| it.r#type == "NetworkUnavailable" && it.status == "False"),
+            reported_addresses: status.addresses,
+            provider_id: spec.provider_id,
             is_terminating: metadata.deletion_timestamp.is_some(),
             is_uninitialized: spec.taints.iter().any(|taint| taint.key == UNINITIALIZED),
         };

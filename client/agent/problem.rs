@@ -1,5 +1,7 @@
 //! Why a Node was not dealt with.
 
+use std::time::Duration;
+
 use cidrd::{Cidr, Reason, wire::listed};
 
 use crate::{cluster::ClusterError, events::Warning};
@@ -18,6 +20,9 @@ pub enum Problem {
     /// The same, because of something that a person must put right.
     #[error("{0}")]
     Refused(String),
+    /// A cloud has no answer for now, and will not say when it has.
+    #[error("{0}")]
+    Cloud(String),
     /// What was read is out of date, and the next try will see that.
     #[error("something changed meanwhile")]
     Outdated,
@@ -31,7 +36,9 @@ pub enum Remedy {
     Park {
         wanted: String,
     },
-    Backoff,
+    Backoff {
+        first: Duration,
+    },
 }
 
 impl Problem {
@@ -43,7 +50,10 @@ impl Problem {
                 Remedy::Park { wanted: format!("{} {}", error.reason(), details.join(" ")) }
             }
             Self::NotAvailable(_) | Self::Refused(_) => Remedy::Park { wanted: String::new() },
-            Self::Server(_) | Self::Cluster(_) | Self::Patch { .. } | Self::Outdated => Remedy::Backoff,
+            Self::Server(_) | Self::Cluster(_) | Self::Patch { .. } | Self::Outdated => {
+                Remedy::Backoff { first: Duration::from_millis(10) }
+            }
+            Self::Cloud(_) => Remedy::Backoff { first: Duration::from_millis(250) },
         }
     }
 
@@ -53,7 +63,7 @@ impl Problem {
             Self::Outdated => None,
             Self::Server(error) if error.is_unavailable() || error.reason() == Reason::RevisionMismatch => None,
             Self::Server(error) if is_shortage(error) => Some(Warning::NotAvailable),
-            Self::NotAvailable(_) => Some(Warning::NotAvailable),
+            Self::NotAvailable(_) | Self::Cloud(_) => Some(Warning::NotAvailable),
             Self::Server(_) | Self::Cluster(_) | Self::Patch { .. } | Self::Refused(_) => {
                 Some(Warning::AssignmentFailed)
             }

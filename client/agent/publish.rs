@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::IpAddr, pin::pin, time::Duration};
 
 use anyhow::Context;
-use cidrd::program::stop_signal;
+use cidrd::{Cidr, program::stop_signal};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use kube::runtime::watcher::{self, Event, watcher};
 use rtnetlink::{
@@ -138,10 +138,10 @@ async fn read_prefixes(
         let (address, is_permanent) = stable_global(message)?;
         Some((!is_permanent, message.header.index, address, message.header.prefix_len))
     });
-    // Whatever its interface is called, an address in the Node's pod range is its CNI's.
-    let is_pods =
-        |address: IpAddr| node.is_some_and(|node| node.blocks.iter().any(|block| block.contains(address.into())));
-    let mut entries: Vec<_> = stable.filter(|&(_, _, address, _)| !is_pods(address)).collect();
+    // Whatever its interface is called, a subnet within the Node's pod range is its CNI's.
+    let is_pods = |subnet: Cidr| node.is_some_and(|node| node.blocks.iter().any(|block| block.contains(subnet)));
+    let mut entries: Vec<_> =
+        stable.filter(|&(_, _, address, length)| !Cidr::around(address, length).is_some_and(is_pods)).collect();
     entries.sort();
     Ok(entries
         .iter()

@@ -8,7 +8,6 @@ use std::{
 use futures::StreamExt;
 use tokio_util::time::DelayQueue;
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
@@ -54,9 +53,9 @@ impl Queue {
         self.finish(&name);
     }
 
-    pub fn retry(&mut self, name: String) {
+    pub fn retry(&mut self, name: String, first_backoff: Duration) {
         let failures = self.failures.entry(name.clone()).or_default();
-        let backoff = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_BACKOFF);
+        let backoff = first_backoff.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_BACKOFF);
         *failures += 1;
         if !self.finish(&name) && self.retrying.insert(name.clone()) {
             self.retries.insert(name, backoff);

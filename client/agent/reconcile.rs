@@ -12,7 +12,7 @@ use crate::{
     findings,
     node::Node,
     problem::Problem,
-    sources::{self, host_prefix},
+    sources::{self, cloud, host_prefix},
 };
 
 pub enum Outcome {
@@ -21,6 +21,15 @@ pub enum Outcome {
 }
 
 pub async fn reconcile(context: &Context<'_>, name: &str) -> Result<Outcome, Problem> {
+    let outcome = reconcile_blocks(context, name).await;
+    let node = context.nodes.borrow().get(name);
+    let Some(node) = node else { return outcome };
+    // Neither holds the other up: a Node that waits for blocks still gets its addresses.
+    let status = cloud::update_status(context, &node).await;
+    outcome.and_then(|outcome| status.map(|()| outcome))
+}
+
+async fn reconcile_blocks(context: &Context<'_>, name: &str) -> Result<Outcome, Problem> {
     let node = context.nodes.borrow().get(name);
     match node {
         None => release_if_gone(context, name).await?,
@@ -60,7 +69,9 @@ pub async fn adopt(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
     }
     let mut request =
         AdoptRequest::new(context.owner(&node.name), blocks.clone()).space(&context.settings.space).uid(&node.uid);
-    request.labels = context.labels();
+    // A block in a pool was granted before the source changed, but GCE's aliases lie in the cluster's range too.
+    let is_from_cloud = |block: &Cidr| !context.is_in_a_pool(*block) || node.provider_id.starts_with("gce://");
+    request.labels = cloud::labels(context, node, blocks.iter().copied().filter(is_from_cloud));
     if let Some(held) = &held {
         if held.uid.as_ref() != Some(&node.uid) {
             read_same_node(context, node).await?;
@@ -89,13 +100,26 @@ pub async fn adopt(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
 
 async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> {
     findings::addresses_in_blocks(context, node);
+    // A dead incarnation's blocks come back even if this one cannot be served yet.
+    if let Some(held) =
+        context.recorded(&node.name).filter(|held| context.is_ours(held) && held.uid.as_ref() != Some(&node.uid))
+    {
+        if !read_same_node(context, node).await?.blocks.is_empty() {
+            return Err(Problem::Outdated);
+        }
+        release(context, &node.name, &held).await?;
+    }
     let grant = obtain_grant(context, node).await?;
     let blocks: Vec<Cidr> = grant.cidrs().collect();
     let guard = context.nodes.borrow_mut().claim(node, &blocks);
     if let Err((block, holder)) = guard {
+        // With two agents, the holder may be gone already, and the other one patching this very grant.
+        read_same_node(context, &holder).await?;
         warn!(node = node.name, holder = holder.name, %block, "the server granted a block that a Node has; asking again");
         let adopted = adopt(context, &holder).await;
-        release(context, &node.name, &grant).await?;
+        if read_same_node(context, node).await?.blocks.is_empty() {
+            release(context, &node.name, &grant).await?;
+        }
         return Err(adopted.err().filter(|problem| problem.warning().is_none()).unwrap_or(Problem::Outdated));
     }
     if let Err(error) = context.cluster.assign(node, &blocks).await {
@@ -122,11 +146,25 @@ async fn obtain_grant(context: &Context<'_>, node: &Node) -> Result<Allocation, 
     }
     let held = read_allocation(context, node).await?.ok_or(Problem::Outdated)?;
     match &held.uid {
+        // Only the pool's half of a grant, which was never patched without the cloud's.
+        Some(uid) if *uid == node.uid && cloud::is_lacking(context, node, &held) => {
+            release(context, &node.name, &held).await?;
+            Err(Problem::Outdated)
+        }
         // Granted under earlier flags. A patch with it may be on its way, so it stands.
         Some(uid) if *uid == node.uid => Ok(held),
         // An operator reserved it for a Node of this name.
         None => {
-            let mut request = AdoptRequest::new(&held.owner, held.cidrs()).space(&held.space).uid(&node.uid);
+            let families = sources::families(context, node);
+            let mut blocks: Vec<_> = held.cidrs().collect();
+            blocks.sort_by_key(|block| families.iter().position(|&family| family == block.family()));
+            if !families.is_empty() && !blocks.iter().map(|block| block.family()).eq(families.iter().copied()) {
+                let (held, wanted) = (listed(blocks), listed(families));
+                return Err(Problem::Refused(format!(
+                    "{held} is reserved for the Node, which needs {wanted}; change or release that"
+                )));
+            }
+            let mut request = AdoptRequest::new(&held.owner, blocks).space(&held.space).uid(&node.uid);
             request.labels = context.labels();
             Ok(context.server.adopt(request.revision(held.revision.clone())).await?.allocation)
         }
@@ -159,7 +197,10 @@ async fn release(context: &Context<'_>, name: &str, held: &Allocation) -> Result
 async fn read_allocation(context: &Context<'_>, node: &Node) -> Result<Option<Allocation>, Problem> {
     let held = context.server.get_allocation(&context.settings.space, &context.owner(&node.name)).await?;
     match held.as_ref().and_then(|held| context.other_cluster(held)) {
-        Some(other) => Err(Problem::Refused(context.name_clash(other))),
+        Some(other) => {
+            context.unadoptable.borrow_mut().insert(node.name.clone());
+            Err(Problem::Refused(context.name_clash(other)))
+        }
         None => Ok(held),
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use cidrd::{Cidr, Family, PoolSpec};
 
 use crate::{
-    flags::{Ipv4Source, Ipv6Source, PlanFlags},
+    flags::{AllocatorType, CloudFlags, Ipv4Source, Ipv6Source, PlanFlags},
     sources::Source,
 };
 
@@ -23,6 +23,9 @@ pub struct Settings {
     pub mask_sizes: BTreeMap<Family, u8>,
     /// The sources that flags give.
     pub sources: BTreeMap<Family, Source>,
+    /// Whether a Node's provider ID chooses the other sources.
+    pub by_provider: bool,
+    pub cloud: CloudFlags,
     pub select_pools: bool,
     pub allow_pinning: bool,
     pub host_prefix_allow: Vec<Cidr>,
@@ -35,9 +38,22 @@ impl Settings {
     pub fn new(flags: &PlanFlags) -> anyhow::Result<Self> {
         let settings = Self::for_reading(flags)?;
         ensure!(flags.allocate_node_cidrs, "--allocate-node-cidrs=false leaves the agent nothing to do");
+        let addresses = settings.cloud.aws_node_addresses.then_some(Source::Aws);
+        settings
+            .sources
+            .values()
+            .copied()
+            .chain(addresses)
+            .try_for_each(Source::check_built)
+            .map_err(anyhow::Error::msg)?;
+        let families = &settings.cloud.node_ip_families;
+        ensure!(
+            matches!(families[..], [_] | [_, _]) && families.first() != families.get(1),
+            "--node-ip-families names a family twice"
+        );
         let has_pools = settings.pool.is_some() || settings.select_pools;
-        let needs_pools =
-            settings.sources.is_empty() || settings.sources.values().any(|&source| source == Source::Pool);
+        let needs_pools = (settings.sources.is_empty() && !settings.by_provider)
+            || settings.sources.values().any(|&source| source == Source::Pool);
         ensure!(has_pools || !needs_pools, "give --cluster-cidr, or --pool to use a pool that the server has");
         let is_managed = !settings.cluster_ranges.is_empty();
         let lacks =
@@ -64,9 +80,12 @@ impl Settings {
         );
         let ipv4 = flags.ipv4_source.map(|source| match source {
             Ipv4Source::Pool => (Family::Ipv4, Source::Pool),
+            Ipv4Source::Gce => (Family::Ipv4, Source::Gce),
         });
         let ipv6 = flags.ipv6_source.map(|source| match source {
             Ipv6Source::Pool => (Family::Ipv6, Source::Pool),
+            Ipv6Source::Gce => (Family::Ipv6, Source::Gce),
+            Ipv6Source::Aws => (Family::Ipv6, Source::Aws),
             Ipv6Source::HostPrefix => (Family::Ipv6, Source::HostPrefix),
         });
         let managed_pool = (!flags.cluster_cidr.is_empty()).then(|| format!("{name}-pods"));
@@ -80,6 +99,8 @@ impl Settings {
             service_ranges: flags.service_cluster_ip_range.clone(),
             mask_sizes: BTreeMap::new(),
             sources: ipv4.into_iter().chain(ipv6).collect(),
+            by_provider: flags.cidr_allocator_type == AllocatorType::CloudAllocator,
+            cloud: flags.cloud.clone(),
             select_pools: flags.select_pools,
             allow_pinning: flags.allow_pinning,
             host_prefix_allow: flags.host_prefix_allow.clone(),
@@ -136,7 +157,7 @@ impl Settings {
         for (&family, &size) in &sizes {
             ensure!(size <= family.width(), "a Node's {family} block cannot be a /{size}; use 1 to {}", family.width());
             ensure!(
-                !self.manages_pool() || families.contains(&family),
+                !self.manages_pool() || self.by_provider || families.contains(&family),
                 "{} is given, but --cluster-cidr has no {family} range",
                 mask_flag(family)
             );

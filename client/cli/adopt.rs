@@ -121,7 +121,11 @@ async fn check(
         }
         crate::pool::add(&mut request.blocks, entry.blocks.iter().copied());
         let given = labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        given.chain(entry.labels.iter()).for_each(|(key, value)| request.labels.insert(key, value));
+        for (key, value) in given.chain(entry.labels.iter()) {
+            // Headers have no case, and a label that the owner has keeps its own.
+            let held = request.labels.iter().map(|(held, _)| held).find(|held| held.eq_ignore_ascii_case(key));
+            request.labels.insert(held.unwrap_or(key).to_owned(), value);
+        }
         session.client.clone().validate_only(true).adopt(request.clone()).await.map(|_| Ok(request))
     };
     match attempt.await {

@@ -143,7 +143,7 @@ impl Declared {
         (spec.ipv4_prefix_length, spec.ipv6_prefix_length) = (self.ipv4_prefix_length, self.ipv6_prefix_length);
         spec.exclusions = self.exclusions.unwrap_or_default();
         spec.gateways = self.gateways.unwrap_or_default();
-        spec.draining_ranges = self.draining_ranges.unwrap_or_default();
+        spec.draining_ranges = self.draining_ranges.clone().unwrap_or_default();
         spec.draining = self.draining.unwrap_or_default();
         spec.paused = self.paused.unwrap_or(current.as_ref().is_some_and(|pool| pool.spec.paused));
         spec.strategy = self.strategy.unwrap_or_default();
@@ -182,6 +182,12 @@ impl Declared {
         if let Some(management) = &was.management {
             add(&mut spec.ranges, management.ranges.iter().copied());
             add(&mut spec.exclusions, management.exclusions.iter().copied());
+            spec.ipv4_prefix_length = spec.ipv4_prefix_length.or(was.ipv4_prefix_length);
+            spec.ipv6_prefix_length = spec.ipv6_prefix_length.or(was.ipv6_prefix_length);
+            if self.draining_ranges.is_none() {
+                add(&mut spec.ranges, was.draining_ranges.iter().copied());
+                spec.draining_ranges.clone_from(&was.draining_ranges);
+            }
         }
         Ok(match UpdatePoolRequest::between(&current, spec) {
             Some(request) => Step::Update(current.into(), request),
@@ -228,6 +234,8 @@ impl Step {
 
 /// Orders the steps, and checks what the server cannot see in one pool alone.
 fn parents_first(mut waiting: Vec<Step>) -> Result<Vec<Step>, String> {
+    // A carve must not take what a later pool names.
+    waiting.sort_by_key(|step| matches!(step, Step::Create(request) if !request.carve.is_empty()));
     let mut ordered = Vec::<Step>::new();
     while let Some(at) = waiting.iter().position(|step| !waiting.iter().any(|other| step.is_child_of(other))) {
         let step = waiting.remove(at);

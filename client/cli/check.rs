@@ -53,7 +53,7 @@ fn of_space(allocations: &[Allocation]) -> Vec<Finding> {
         {
             found("conflict", format!("{} overlaps {theirs} of {other}", block.cidr));
         }
-        if block.pool.is_none() {
+        if block.pool.is_none() && allocation.source(block.cidr.family()).is_none() {
             found("outside-pools", format!("{} is in no pool", block.cidr));
         }
     }

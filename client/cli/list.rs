@@ -75,6 +75,9 @@ pub async fn get(session: &Session, GetFlags { owner }: GetFlags) -> Result<(), 
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
+    if flags.filter.all_spaces && session.out.format == Format::Csv {
+        return Err(Failure::input("a CSV file holds one space; give --space in place of --all-spaces"));
+    }
     show(session, &session.client.list_allocations(&flags.filter.filter(session)).await?)
 }
 

@@ -154,7 +154,9 @@ fn parts(cidr: Cidr, length: u8) -> impl Iterator<Item = Cidr> {
 impl Grid {
     fn of(window: Cidr, block_length: u8, marks: &CidrIndex<State>) -> Self {
         let cell_length = block_length.clamp(window.prefix_length(), window.prefix_length() + GRID_BITS);
-        let row_length = cell_length.saturating_sub(ROW_BITS).max(window.prefix_length());
+        // IPv6 labels are long, and a row should fit in 80 columns.
+        let row_bits = ROW_BITS - u8::from(window.family() == cidrd::Family::Ipv6);
+        let row_length = cell_length.saturating_sub(row_bits).max(window.prefix_length());
         let rows = parts(window, row_length)
             .map(|row| (row, parts(row, cell_length).map(|cell| state_of(cell, marks)).collect()));
         Self { window, cell_length, rows: rows.collect() }

@@ -67,9 +67,21 @@ pub fn json<M: prost::Name>(message: &M) -> Value {
     let mut dynamic = DynamicMessage::new(API.get_message_by_name(&M::full_name()).expect("the message is the API's"));
     dynamic.transcode_from(message).expect("a message matches its own descriptor");
     let options = SerializeOptions::new().skip_default_fields(false);
-    dynamic
+    let mut value = dynamic
         .serialize_with_options(serde_json::value::Serializer, &options)
-        .expect("times and durations were checked when parsed")
+        .expect("times and durations were checked when parsed");
+    sort_labels(&mut value);
+    value
+}
+
+/// Protobuf maps have no order, and output that is compared should.
+fn sort_labels(value: &mut Value) {
+    value.get_mut("labels").into_iter().for_each(Value::sort_all_objects);
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(sort_labels),
+        Value::Array(items) => items.iter_mut().for_each(sort_labels),
+        _ => {}
+    }
 }
 
 pub fn write(bytes: &[u8]) -> Result<(), Failure> {

@@ -181,8 +181,11 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
         }
         Command::Reopen { name, ranges } => {
             let reopen = |spec: &mut PoolSpec| {
-                if ranges.is_empty() {
-                    (spec.draining, spec.paused) = (false, false);
+                // Reopening after a restore must not undo a drain.
+                if ranges.is_empty() && !std::mem::take(&mut spec.paused) {
+                    spec.draining = false;
+                } else if spec.draining {
+                    note("the pool is still draining; reopen it again, without ranges, to end that");
                 }
                 remove("draining ranges", &mut spec.draining_ranges, &ranges)
             };

@@ -173,7 +173,10 @@ pub fn write(allocations: &[Allocation]) -> io::Result<Vec<u8>> {
         allocations.iter().flat_map(|allocation| allocation.labels.iter()).map(|(key, _)| key).collect();
     // Always quoted, so that a spreadsheet which splits at semicolons finds no formula inside a cell.
     let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
-    writer.write_record(["owner", "cidr"].into_iter().chain(keys.iter().copied()))?;
+    let fixed = ["owner", "cidr"];
+    let column =
+        |key: &&str| if fixed.contains(&&*key.to_lowercase()) { format!("label-{key}") } else { (*key).to_owned() };
+    writer.write_record(fixed.map(str::to_owned).into_iter().chain(keys.iter().map(column)))?;
     for allocation in allocations {
         for cidr in allocation.cidrs() {
             let labels = keys.iter().map(|key| as_text(allocation.labels.get(key).unwrap_or_default()));

@@ -37,7 +37,7 @@ impl Log {
         &self.revision
     }
 
-    /// The log is complete from this time on. `None` if it has lost nothing.
+    /// The log is complete from this time on. `None` for a ledger that no store holds.
     pub fn oldest_time(&self) -> Option<SystemTime> {
         self.oldest_time
     }

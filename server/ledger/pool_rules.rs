@@ -38,7 +38,7 @@ fn check_block_size(spec: &PoolSpec, family: Family) -> Result<(), Refusal> {
             format!("an address pool grants single addresses, not /{length}; leave it out"),
         ));
     }
-    let largest = spec.open_ranges().filter(|range| range.family() == family).min_by_key(|range| range.prefix_length());
+    let largest = spec.ranges.iter().filter(|range| range.family() == family).min_by_key(|range| range.prefix_length());
     match largest.filter(|range| range.prefix_length() > length) {
         Some(range) => {
             let fix = format!("set it to {} or more, or use a larger range", range.prefix_length());

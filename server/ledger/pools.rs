@@ -62,7 +62,16 @@ impl Ledger {
                 return Err(Refusal::RangeInUse { range, block, holder: holder.to_string() });
             }
         }
-        Ok(self.save_pool(call, Some(state.pool.clone()), spec, Vec::new()))
+        let is_draining =
+            |range: Cidr| spec.draining || spec.draining_ranges.iter().any(|draining| draining.contains(range));
+        let open_child =
+            space.delegations(&spec.name).find(|(range, child)| is_draining(*range) && !child.spec().draining);
+        let warning = open_child.map(|(range, child)| {
+            format!("child pool {:?} goes on granting from {range}; drain it too", child.spec().name)
+        });
+        let mut saved = self.save_pool(call, Some(state.pool.clone()), spec, Vec::new());
+        saved.warnings.extend(warning);
+        Ok(saved)
     }
 
     pub fn delete_pool(
@@ -101,7 +110,9 @@ impl Ledger {
     /// Chooses a child's ranges as its parent would choose blocks.
     fn carve(&self, spec: &PoolSpec, sizes: &[(Family, u8)]) -> Result<Vec<Cursor>, Refusal> {
         limits::one_per_family("carve", sizes.iter().map(|&(family, _)| family))?;
-        let avoid: CidrIndex<()> = spec.ranges.iter().map(|&range| (range, ())).collect();
+        // No request could name a range inside this one.
+        let ipv4_mapped = Cidr::from_bits(Family::Ipv6, 0xffff << 32, 96);
+        let avoid: CidrIndex<()> = spec.ranges.iter().chain([&ipv4_mapped]).map(|&range| (range, ())).collect();
         let carve_one = |&(family, length): &(Family, u8)| {
             limits::prefix_length("carve.prefix_length", family, length)?;
             let parent = spec.parent.as_ref().ok_or_else(|| Refusal::invalid("parent", "is required with carve"))?;
@@ -202,6 +213,12 @@ fn check_taken_from_parent(space: &Space, spec: &PoolSpec, before: Option<&PoolS
         choose::check_open(parent.spec(), cidr.family())?;
         if let Some(range) = parent.spec().draining_ranges.iter().find(|range| range.overlaps(cidr)) {
             return Err(Refusal::BlockUnavailable { cidr, why: format!("is in the draining range {range}") });
+        }
+        if let Some((cooling, _)) = space.cooling().overlapping(cidr).find(|(block, _)| is_gained(block.cidr)) {
+            return Err(Refusal::BlockUnavailable {
+                cidr,
+                why: format!("overlaps {}, which is cooling down", cooling.cidr),
+            });
         }
         if let Some((block, holder)) = space.held().overlapping(cidr).find(|&(block, _)| is_gained(block)) {
             return Err(Refusal::BlockTaken { cidr, block, holder: holder.to_string() });

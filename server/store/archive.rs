@@ -80,7 +80,10 @@ impl Archive {
     fn create(&mut self) -> Result<Meta, StoreError> {
         self.store.scan(vec![0]..vec![u8::MAX], &mut |_, _| Err(damaged("it has records but no epoch")))?;
         let meta = Meta { format_version: FORMAT_VERSION, epoch: uuid::Uuid::new_v4().to_string(), generation: 0 };
-        self.store.commit(vec![vec![put(keys::META.to_vec(), &meta)]])?;
+        // Who held what before the store existed is not known. People give times in whole seconds.
+        let now = record::unix_nanos(std::time::SystemTime::now());
+        let floor = Floor { revision: 0, unix_nanos: now - now % 1_000_000_000 };
+        self.store.commit(vec![vec![put(keys::META.to_vec(), &meta), put(self.generation.floor(), &floor)]])?;
         Ok(meta)
     }
 

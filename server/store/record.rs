@@ -34,7 +34,7 @@ pub struct Head {
     pub revision_sum: u64,
 }
 
-/// Where history starts, once it has lost something.
+/// Where history starts.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Floor {
     #[prost(uint64, tag = "1")]

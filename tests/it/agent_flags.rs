@@ -18,6 +18,8 @@ async fn flags_that_cannot_work_are_fatal_and_say_why() {
         ("--cluster-cidr 10.0.0.0/16 --allocate-node-cidrs=false", "nothing to do"),
         ("--cluster-cidr 10.0.0.0/16 --cluster-name a/b", "--cluster-name"),
         ("--cluster-cidr 10.0.0.0/16 --ipv6-source host-prefix --host-prefix-fallback", "needs an IPv6 range"),
+        ("--ipv4-source gce", if cfg!(feature = "gcp") { "kubeconfig" } else { "--features gcp" }),
+        ("--ipv6-source aws", if cfg!(feature = "aws") { "kubeconfig" } else { "--features aws" }),
         ("--cluster-cidr 10.0.0.0/16", "cannot use the kubeconfig /nonexistent"),
     ] {
         Process::spawn(words(AGENT, flags).args(["--kubeconfig", "/nonexistent"])).fails_with(&[cause]).await;

@@ -150,3 +150,21 @@ async fn published_prefixes_follow_the_interfaces_and_route_between_pods() {
     let _chosen = publish(a, "--node-name chosen --interface cni*,eth0 --exclude-interface eth0");
     becomes(Some("2001:db8:c::1/64".to_owned()), async || annotation("chosen").await).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_new_mask_size_locks_no_host_out_and_a_waiting_successor_frees_the_old_blocks() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    let mut agent = cluster.agent(&server, "--ipv6-source host-prefix");
+    for name in ["stays", "reborn"] {
+        cluster.create(name, on("2001:db8::1/56")).await;
+        cluster.served(name).await;
+    }
+    agent.terminate().await;
+    cluster.delete("reborn").await;
+    cluster.join("reborn").await;
+    let _agent = cluster.agent(&server, "--ipv6-source host-prefix --node-cidr-mask-size-ipv6 64");
+    cluster.create("new", on("2001:db8::2/56")).await;
+    assert_eq!(cluster.served("new").await, cidr("2001:db8:0:0:3::/80").to_string());
+    becomes("", async || server.held_by("node/kubernetes/reborn").await).await;
+}

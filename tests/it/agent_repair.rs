@@ -206,3 +206,28 @@ async fn a_live_nodes_block_released_by_hand_is_recorded_again() {
     assert_eq!(cluster.serve("b").await, "10.0.1.0/24");
     cluster.agrees_with(&server).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_reservation_is_used_only_if_it_has_every_family() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    server.ctl("adopt node/kubernetes/whole fd00:0:0:9::/64 10.0.9.0/24").ok();
+    server.ctl("adopt node/kubernetes/half 10.0.8.0/24").ok();
+    let _agent = cluster.agent(&server, "--cluster-cidr 10.0.0.0/20,fd00::/56");
+    assert_eq!(cluster.serve("whole").await, "10.0.9.0/24,fd00:0:0:9::/64");
+    cluster.join("half").await;
+    cluster.warns("half", "CIDRAssignmentFailed", &["reserved", "IPv6"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn the_blocks_of_a_node_that_cannot_be_adopted_are_avoided() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    let _agent = cluster.agent(&server, SIXTEEN_BLOCKS);
+    cluster.serve("first").await;
+    server.ctl("adopt node/kubernetes/clash 192.168.0.0/24 --uid theirs --label cidrd.io/cluster-id=other").ok();
+    cluster.join_with("clash", "10.0.1.0/24").await;
+    cluster.warns("clash", "CIDRAssignmentFailed", &["--cluster-name"]).await;
+    assert_eq!(cluster.serve("next").await, "10.0.2.0/24");
+    assert_eq!(server.held_by("node/kubernetes/clash").await, "192.168.0.0/24");
+}

@@ -18,9 +18,9 @@ async fn fill(server: &Server, owners: std::ops::Range<usize>) {
 
 /// What `tests/fixtures/make` put in each fixture.
 async fn assert_is_the_fixture(server: &Server) {
-    let listed = server.ctl("list -A -o csv").ok().replace('"', "");
+    let listed = (server.ctl("list -o csv").ok() + &server.ctl("list --space lab -o csv").ok()).replace('"', "");
     let expected = "owner,cidr,note\nstray,192.168.0.0/24,\nteam-1,10.32.16.0/26,\nweb-01,10.32.0.0/24,größe = 1\n\
-                    web-01,fd00:10::/80,größe = 1\nvm-1,10.0.0.2/32,\n";
+                    web-01,fd00:10::/80,größe = 1\nowner,cidr\nvm-1,10.0.0.2/32\n";
     assert_eq!(listed, expected);
     let pods = server.ctl("pool get pods -o json").json();
     assert_eq!(

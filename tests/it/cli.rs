@@ -27,6 +27,8 @@ async fn a_range_is_added_drained_and_removed_once_empty() {
          pods  10.7.0.0/23  /24    1     1     0        0         50%   10.7.1.0/24   0          open\n"
     );
     server.ctl("pool drain pods").ok();
+    server.ctl("pool update pods --paused").ok();
+    server.ctl("pool reopen pods").ok();
     server.ctl("allocate b --pool pods").fails(6, &["draining"]);
     server.ctl("pool delete pods").fails(6, &["still holds 1"]);
 }
@@ -43,6 +45,7 @@ async fn a_child_pool_is_carved_by_cidr_or_size_and_returned() {
     );
     server.ctl("pool create twin 10.0.128.0/20 --parent pods").fails(4, &["\"team\""]);
     server.ctl("allocate b --pool pods --cidr 10.0.128.0/24").fails(6, &["child pool \"team\""]);
+    assert_mentions(server.ctl("pool drain pods --dry-run").stderr, &["\"team\" goes on granting"]);
     server.ctl("release a").ok();
     server.ctl("pool delete pods").fails(6, &["delete the child first"]);
     server.ctl("pool delete team").ok();
@@ -120,8 +123,8 @@ async fn the_map_reads_without_colour_and_zooms_into_a_sparse_48() {
         &[
             "10.0.0.0  #~#.....+......x\n",
             "fd00::/48, a /58 in each cell",
-            "14 more rows alike",
-            "fd00::  #~#....",
+            "30 more rows alike",
+            "  #~#........",
             "~ cooling",
         ],
     );
@@ -162,7 +165,7 @@ async fn whois_history_and_watch_tell_who_held_what() {
     server.ctl("release web").ok();
     assert_eq!(server.ctl("whois 10.0.0.7").ok(), "nobody holds 10.0.0.7 in space default\n");
     assert_mentions(server.ctl(&format!("whois 10.0.0.7 --at {then} -o yaml")).ok(), &["owner: web"]);
-    assert_mentions(server.ctl("whois 10.0.0.7 --at '2020-01-01 10:00'").ok(), &["nobody held"]);
+    server.ctl("whois 10.0.0.7 --at '2020-01-01 10:00'").fails(8, &["history reaches back only"]);
     assert_mentions(
         server.ctl("history --address 10.0.0.7 --since 1h").ok(),
         &["allocated     web", "released      web", "127.0.0.1"],

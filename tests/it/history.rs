@@ -148,6 +148,7 @@ async fn a_cooldown_survives_a_restart_and_lets_only_the_last_owner_back() {
     assert_eq!(server.ctl("pool get pods -o json").json()["usage"][0]["cooling"], "1");
     server.ctl("allocate b --pool pods").fails(5, &["no free IPv4 /24"]);
     server.ctl("allocate b --pool pods --cidr 10.0.0.0/24").fails(6, &["cools down until"]);
+    server.ctl("pool create child 10.0.0.0/24 --parent pods").fails(6, &["cooling down"]);
     server.ctl("allocate a --pool pods").ok();
     server.ctl("release a").ok();
     server.ctl("pool update pods --cooldown 1ms").ok();

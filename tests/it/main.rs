@@ -1,7 +1,11 @@
 //! Tests that drive the real programs. Those that need outside programs or root are ignored; `tests/run` runs them.
 
 mod agent;
+#[cfg(feature = "aws")]
+mod agent_aws;
 mod agent_flags;
+#[cfg(feature = "gcp")]
+mod agent_gce;
 mod agent_host_prefix;
 mod agent_pools;
 mod agent_repair;
@@ -9,7 +13,11 @@ mod api;
 mod backup;
 mod cli;
 mod cli_files;
+mod cni;
+mod cni_leaks;
+mod cni_real;
 mod durability;
+mod examples;
 mod history;
 mod install;
 mod readme;

@@ -38,6 +38,8 @@ pub fn parse(text: &str) -> Result<Vec<(IpAddr, Cidr)>, String> {
 pub struct Split {
     pub range: Cidr,
     length: u8,
+    /// As it was published. `range` is all of it, or one /64.
+    prefix: Cidr,
 }
 
 impl Split {
@@ -45,10 +47,10 @@ impl Split {
     fn of(address: IpAddr, prefix: Cidr, mask_size: Option<u8>) -> Result<Self, String> {
         let length = prefix.prefix_length();
         if let Some(length) = mask_size.filter(|&size| size > length) {
-            return Ok(Self { range: prefix, length });
+            return Ok(Self { range: prefix, length, prefix });
         }
         let extra_bits = match length {
-            ..64 => return Ok(Self { range: Cidr::around(address, 64).unwrap_or(prefix), length: 80 }),
+            ..64 => return Ok(Self { range: Cidr::around(address, 64).unwrap_or(prefix), length: 80, prefix }),
             64..=99 => 16,
             100..=105 => 8,
             106..=111 => 4,
@@ -57,7 +59,18 @@ impl Split {
             128 => return Err(format!("{prefix} is a lone address, not a routed prefix")),
             _ => return Err(format!("{prefix} is too small to split; it must be a /119 or shorter")),
         };
-        Ok(Self { range: prefix, length: length + extra_bits })
+        Ok(Self { range: prefix, length: length + extra_bits, prefix })
+    }
+
+    /// Earlier flags may have cut the same prefix otherwise. While that pool lasts, it is the host's.
+    fn or_earlier(self, context: &Context<'_>) -> Self {
+        let record = context.record.borrow();
+        let ours = record.pools.values().filter(|pool| is_host_prefix(pool) && context.manages(pool));
+        let mut earlier =
+            ours.filter_map(|pool| Some((*pool.spec.ranges.first()?, pool.spec.prefix_length(Family::Ipv6))));
+        let found = earlier
+            .find(|&(range, _)| range != self.range && range.overlaps(self.range) && self.prefix.contains(range));
+        found.map_or(self, |(range, length)| Self { range, length, ..self })
     }
 
     /// The usable entries of a Node's annotation, in order, and the reasons against the others.
@@ -92,7 +105,7 @@ pub async fn block_request(
     let refused = |why: String| Problem::Refused(format!("annotation {ANNOTATION}: {why}"));
     let (usable, objections) = Split::all_of(settings, annotation).map_err(refused)?;
     let split = match usable.first() {
-        Some(&split) => split,
+        Some(&split) => split.or_earlier(context),
         None if !objections.is_empty() => return Err(refused(objections.join("; "))),
         None if settings.host_prefix_fallback => return Ok(None),
         None => {
@@ -119,7 +132,7 @@ pub fn is_host_prefix(pool: &Pool) -> bool {
     pool.spec.labels.get(POOL_LABEL).is_some()
 }
 
-async fn ensure_pool(context: &Context<'_>, Split { range, length }: Split) -> Result<String, Problem> {
+async fn ensure_pool(context: &Context<'_>, Split { range, length, .. }: Split) -> Result<String, Problem> {
     let settings = context.settings;
     let name =
         format!("{}-host-{}", settings.cluster_name, range.to_string().replace("::/", "-").replace([':', '/'], "-"));

@@ -1,5 +1,14 @@
 //! Where a Node's blocks come from. Each family has a source, and together they make one grant.
 
+#[cfg(feature = "aws")]
+mod aws;
+#[cfg(feature = "aws")]
+mod aws_instance;
+pub mod cloud;
+#[cfg(feature = "cloud")]
+mod cloud_http;
+#[cfg(feature = "gcp")]
+mod gce;
 pub mod host_prefix;
 mod pins;
 
@@ -12,10 +21,39 @@ use crate::{context::Context, node::Node, problem::Problem, settings::Settings};
 pub enum Source {
     Pool,
     HostPrefix,
+    Gce,
+    Aws,
 }
 
-pub fn source_of(settings: &Settings, _node: &Node, family: Family) -> Source {
-    settings.sources.get(&family).copied().unwrap_or(Source::Pool)
+impl Source {
+    /// The name that marks this source's blocks, if it is a cloud.
+    pub fn cloud(self) -> Option<&'static str> {
+        match self {
+            Self::Pool | Self::HostPrefix => None,
+            Self::Gce => Some("gce"),
+            Self::Aws => Some("aws"),
+        }
+    }
+
+    pub fn check_built(self) -> Result<(), String> {
+        let feature = match self {
+            Self::Gce if !cfg!(feature = "gcp") => "gcp",
+            Self::Aws if !cfg!(feature = "aws") => "aws",
+            _ => return Ok(()),
+        };
+        Err(format!("this cidrd-agent was built without that cloud; build it with --features {feature}"))
+    }
+}
+
+pub fn source_of(settings: &Settings, node: &Node, family: Family) -> Source {
+    let by_provider = match (node.provider_id.split_once("://"), family) {
+        _ if !settings.by_provider => Source::Pool,
+        (Some(("gce", _)), _) => Source::Gce,
+        (_, Family::Ipv4) => Source::Pool,
+        (Some(("aws", _)), Family::Ipv6) => Source::Aws,
+        (_, Family::Ipv6) => Source::HostPrefix,
+    };
+    settings.sources.get(&family).copied().unwrap_or(by_provider)
 }
 
 /// The families that a Node gets, in order. Empty if only the selected pools can tell.
@@ -26,11 +64,21 @@ pub fn families(context: &Context<'_>, node: &Node) -> Vec<Family> {
 }
 
 /// The same, given the families of `--pool`.
-pub fn families_with(settings: &Settings, _node: &Node, of_pool: impl Iterator<Item = Family>) -> Vec<Family> {
+pub fn families_with(settings: &Settings, node: &Node, of_pool: impl Iterator<Item = Family>) -> Vec<Family> {
     let of = |ranges: &[Cidr]| ranges.iter().map(|range| range.family()).collect::<Vec<_>>();
     let (of_cluster, of_services) = (of(&settings.cluster_ranges), of(&settings.service_ranges));
     let mut families: Vec<_> =
         of_cluster.iter().copied().chain(of_pool).chain(settings.sources.keys().copied()).collect();
+    if settings.by_provider {
+        // As each cloud's own allocator decides: GCE's by the services' families, while AWS's is for IPv6.
+        match source_of(settings, node, Family::Ipv6) {
+            Source::Gce => families.extend(&of_services),
+            Source::Aws => families.push(Family::Ipv6),
+            _ => {}
+        }
+        let alone = if source_of(settings, node, Family::Ipv4) == Source::Gce { Family::Ipv4 } else { Family::Ipv6 };
+        families.extend(families.is_empty().then_some(alone));
+    }
     families.sort();
     families.dedup();
     // The first family must be the cluster's primary one, which the services' ranges also show.
@@ -42,10 +90,17 @@ pub fn families_with(settings: &Settings, _node: &Node, of_pool: impl Iterator<I
 /// Asks the server for the Node's blocks. Asking again returns the same ones.
 pub async fn grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Problem> {
     let settings = context.settings;
+    let depends_on_provider = settings.by_provider || settings.sources.values().any(|source| source.cloud().is_some());
+    if depends_on_provider && node.provider_id.is_empty() && node.is_uninitialized {
+        return Err(Problem::NotAvailable("waiting for the cloud controller to set the Node's providerID".into()));
+    }
     let pins = Pins::of(context, node)?;
     let mut request = AllocateRequest::new(context.owner(&node.name)).space(&settings.space).uid(&node.uid);
     request.labels = context.labels();
     request.avoid = context.service_ranges();
+    request
+        .avoid
+        .extend(context.unadoptable.borrow().iter().flat_map(|name| context.nodes.borrow().blocks_in_use(name)));
     let selects = settings.select_pools && pins.pool.is_none();
     if selects {
         wait_for_labels(context, node)?;
@@ -58,8 +113,10 @@ pub async fn grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Pro
 
     let families = wanted_families(context, node, &request)?;
     pins.check_families(&families)?;
-    for family in families {
+    let from_cloud = cloud::blocks(context, node, &families).await?;
+    for &family in &families {
         let from_host = match source_of(settings, node, family) {
+            Source::Gce | Source::Aws => continue,
             Source::Pool => None,
             Source::HostPrefix => host_prefix::block_request(context, node, &mut request.avoid).await?,
         };
@@ -75,7 +132,12 @@ pub async fn grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Pro
         pins.apply(family, &mut block);
         request.blocks.push(block);
     }
-    Ok(context.server.allocate(request).await?)
+    if from_cloud.is_empty() {
+        return Ok(context.server.allocate(request).await?);
+    }
+    request.avoid.extend(&from_cloud);
+    let granted = if request.blocks.is_empty() { None } else { Some(context.server.allocate(request).await?) };
+    cloud::record(context, node, &families, &from_cloud, granted).await
 }
 
 /// A Node can never gain a family, so none is left out because a pool is missing or unknown for now.

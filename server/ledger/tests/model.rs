@@ -131,7 +131,9 @@ impl Model {
 
     fn is_free(&self, pool: &PoolSpec, cidr: Cidr, owner: Option<&String>) -> bool {
         pool.ranges.iter().any(|range| range.contains(cidr))
-            && !(self.is_excluded(pool, cidr) || self.is_delegated(pool, cidr) || is_draining(pool, cidr))
+            && !self.is_excluded(pool, cidr)
+            && !self.is_delegated(pool, cidr)
+            && !is_draining(pool, cidr)
             && !self.held.values().flatten().any(|held| held.overlaps(cidr))
             && !self.cooling.iter().any(|(cooling, (last, _))| cooling.overlaps(cidr) && Some(last) != owner)
     }

@@ -3,9 +3,12 @@
 pub mod cluster;
 pub mod disk;
 pub mod netns;
+pub mod plugin;
 mod process;
 pub mod proxy;
 mod server;
+#[cfg(feature = "cloud")]
+pub mod stub;
 
 use std::{
     fmt::Debug,

@@ -1,0 +1,156 @@
+//! `cidrd-cni`, a delegated CNI IPAM plugin. Only this file writes to stdout.
+
+mod attachment;
+mod cluster_wide;
+mod config;
+mod error;
+mod files;
+mod host;
+mod migrate;
+mod node_block;
+mod result;
+
+use std::{
+    env,
+    io::{self, Read, Write},
+    process::ExitCode,
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    attachment::Attachment,
+    cluster_wide::ClusterWide,
+    config::{Config, Mode, VERSIONS},
+    error::{Code, Error},
+    host::Host,
+    node_block::NodeBlock,
+    result::Address,
+};
+
+const USAGE: &str = "cidrd-cni is a CNI IPAM plugin, which a container runtime runs.
+To record the addresses of running pods: cidrd-cni adopt NETWORK_CONFIG [RESULTS_DIR]";
+const CONFIG_BYTES: u64 = 16 << 20;
+
+/// What a mode does for each command.
+trait Ipam {
+    async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error>;
+    async fn del(&self, attachment: &Attachment) -> Result<(), Error>;
+    /// The addresses that the attachment holds now.
+    async fn held(&self, attachment: &Attachment) -> Result<Vec<std::net::IpAddr>, Error>;
+    /// The network's attachments on this host, and an error if there may be more.
+    async fn attachments(&self) -> (Vec<Attachment>, Option<Error>);
+    /// Succeeds if an ADD could be served.
+    async fn status(&self) -> Result<(), Error>;
+    /// Records addresses that a running pod already has.
+    async fn adopt(&self, attachment: &Attachment) -> Result<(), Error>;
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let Ok(command) = env::var("CNI_COMMAND") else { return by_hand().await };
+    let mut version = Value::from(VERSIONS[VERSIONS.len() - 1]);
+    let outcome = async {
+        let input = read_input(&command)?;
+        version = input.get("cniVersion").filter(|given| given.is_string()).unwrap_or(&version).clone();
+        if command == "VERSION" { Ok(Some(json!({"supportedVersions": VERSIONS}))) } else { run(&command, input).await }
+    };
+    let (reply, code) = match outcome.await {
+        Ok(reply) => (reply, ExitCode::SUCCESS),
+        Err(error) => (Some(json!({"code": error.code as u16, "msg": error.message})), ExitCode::FAILURE),
+    };
+    let Some(mut reply) = reply else { return code };
+    reply["cniVersion"] = version;
+    io::stdout().write_all(format!("{reply}\n").as_bytes()).map_or(ExitCode::FAILURE, |()| code)
+}
+
+async fn by_hand() -> ExitCode {
+    let arguments: Vec<_> = env::args_os().skip(1).collect();
+    let (text, code) = match arguments.split_first() {
+        Some((verb, [config, results @ ..])) if verb == "adopt" && results.len() <= 1 => {
+            match migrate::run(config.as_ref(), results.first().map(AsRef::as_ref)).await {
+                Ok((count, problems)) => {
+                    let errors: String = problems.iter().map(|problem| format!("error: {problem}\n")).collect();
+                    let hint = if count == 0 { "; if pods are running, give the folder of their results" } else { "" };
+                    (
+                        format!("{errors}adopted {count} attachment(s){hint}"),
+                        ExitCode::from(u8::from(!problems.is_empty())),
+                    )
+                }
+                Err(error) => (format!("error: {}", error.message), ExitCode::FAILURE),
+            }
+        }
+        Some((flag, [])) if flag == "--version" || flag == "--help" => {
+            (format!("cidrd-cni {}\n{USAGE}", env!("CARGO_PKG_VERSION")), ExitCode::SUCCESS)
+        }
+        _ => {
+            writeln!(io::stdout(), "{}", json!({"code": Code::Environment as u16, "msg": "CNI_COMMAND is not set"}))
+                .ok();
+            (USAGE.to_owned(), ExitCode::FAILURE)
+        }
+    };
+    writeln!(io::stderr(), "{text}").ok();
+    code
+}
+
+fn read_input(command: &str) -> Result<Value, Error> {
+    let mut bytes = Vec::new();
+    io::stdin().take(CONFIG_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io("stdin"))?;
+    if bytes.len() as u64 > CONFIG_BYTES {
+        return Err(Error::new(Code::Decoding, format!("the configuration is over the limit of {CONFIG_BYTES} bytes")));
+    }
+    if command == "VERSION" && bytes.trim_ascii().is_empty() {
+        return Ok(Value::Null);
+    }
+    config::parse_json(&bytes)
+}
+
+async fn run(command: &str, input: Value) -> Result<Option<Value>, Error> {
+    let since = match command {
+        "ADD" | "DEL" => "0.3.0",
+        "CHECK" => "0.4.0",
+        "GC" | "STATUS" => "1.1.0",
+        _ => return Err(Error::new(Code::Environment, format!("CNI_COMMAND {command:?} is not known"))),
+    };
+    let config = Config::new(input)?;
+    if config.version.as_str() < since {
+        return Err(Error::new(
+            Code::Version,
+            format!("{command} needs cniVersion {since} or later, not {}", config.version),
+        ));
+    }
+    let host = Host::identify(&config).await?;
+    match config.ipam.mode {
+        Mode::ClusterWide => dispatch(command, &config, &host, ClusterWide::new(&config, &host)?).await,
+        Mode::NodeBlock => dispatch(command, &config, &host, NodeBlock::new(&config, &host)?).await,
+    }
+}
+
+async fn dispatch(command: &str, config: &Config, host: &Host, ipam: impl Ipam) -> Result<Option<Value>, Error> {
+    if command == "ADD" {
+        migrate::free_ended(config, host, &ipam).await?;
+    }
+    match command {
+        "ADD" => return Ok(Some(result::of(config, &ipam.add(&Attachment::to_add(config)?).await?))),
+        "DEL" => ipam.del(&Attachment::from_environment(config)?).await,
+        "CHECK" => result::check(config, &ipam.held(&Attachment::from_environment(config)?).await?),
+        "GC" => collect_garbage(config, &ipam).await,
+        _ => ipam.status().await.map_err(|error| match error.code {
+            Code::Configuration => error,
+            _ => Error::new(Code::Unavailable, error.message),
+        }),
+    }
+    .map(|()| None)
+}
+
+/// Frees what the runtime does not list, and goes on past failures.
+async fn collect_garbage(config: &Config, ipam: &impl Ipam) -> Result<(), Error> {
+    let Some(valid) = config.valid_attachments()? else { return Ok(()) };
+    let (attachments, incomplete) = ipam.attachments().await;
+    let mut errors = Vec::from_iter(incomplete);
+    for stale in attachments.iter().filter(|it| !valid.contains(&(it.container.clone(), it.interface.clone()))) {
+        errors.extend(ipam.del(stale).await.err());
+    }
+    let message = errors.iter().map(|error| error.message.as_str()).collect::<Vec<_>>().join("; ");
+    errors.first().map_or(Ok(()), |first| Err(Error::new(first.code, message)))
+}

@@ -1,0 +1,91 @@
+//! Calls cidrd-cni as a runtime would.
+
+use std::{path::PathBuf, process::Command};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Ran, Server, run, words};
+
+pub const PLUGIN: &str = env!("CARGO_BIN_EXE_cidrd-cni");
+pub const MODES: [&str; 2] = ["cluster-wide", "node-block"];
+
+/// One host's use of one network.
+pub struct Network {
+    pub config: Value,
+    /// Shell commands that change what the plugin sees of the machine, in a mount namespace of its own.
+    pub mounts: String,
+    pub folder: std::sync::Arc<TempDir>,
+}
+
+/// A server with a pool for each mode, named after it. The first pod gets 10.1.0.2 or 10.2.0.2.
+pub async fn server(flags: &str) -> Server {
+    let server = Server::start(flags).await;
+    server.ctl("pool create cluster-wide 10.1.0.0/20 fd01::/64 --kind addresses --gateway 10.1.0.1,fd01::1").ok();
+    server.ctl("pool create node-block 10.2.0.0/16 fd02::/48 --ipv4-prefix-length 20").ok();
+    server
+}
+
+impl Network {
+    pub fn new(server: &Server, mode: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let mut ipam =
+            json!({"type": "cidrd-cni", "server": server.url(), "pool": mode, "dataDir": folder.path().join("data")});
+        (ipam["mode"], ipam["timeout"]) = (mode.into(), "2m".into());
+        Self {
+            config: json!({"cniVersion": "1.1.0", "name": "net", "type": "bridge", "ipam": ipam}),
+            mounts: String::new(),
+            folder: folder.into(),
+        }
+    }
+
+    /// The same host and state, with a part of the configuration replaced.
+    pub fn with(&self, path: &str, value: impl Into<Value>) -> Self {
+        let mut config = self.config.clone();
+        *path.split(' ').fold(&mut config, |config, key| &mut config[key]) = value.into();
+        Self { config, mounts: self.mounts.clone(), folder: self.folder.clone() }
+    }
+
+    pub fn impatient(&self) -> Self {
+        self.with("ipam timeout", "500ms")
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.config["ipam"]["dataDir"].as_str().unwrap().into()
+    }
+
+    pub fn command(&self, command: &str, container: &str) -> Command {
+        let mut call = match &*self.mounts {
+            "" => Command::new(PLUGIN),
+            mounts => words("/usr/bin/unshare", &format!("--mount /bin/sh -ec '{mounts}; exec {PLUGIN}'")),
+        };
+        call.env_clear().envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", container), ("CNI_IFNAME", "eth0")]);
+        call
+    }
+
+    pub fn call(&self, command: &str, container: &str) -> Ran {
+        run(&mut self.command(command, container), self.config.to_string())
+    }
+
+    /// The addresses of an ADD.
+    #[track_caller]
+    pub fn add(&self, container: &str) -> String {
+        addresses(self.call("ADD", container))
+    }
+
+    #[track_caller]
+    pub fn del(&self, container: &str) {
+        assert_eq!(self.call("DEL", container).ok(), "");
+    }
+}
+
+#[track_caller]
+pub fn addresses(ran: Ran) -> String {
+    ran.json()["ips"].as_array().unwrap().iter().map(|ip| ip["address"].as_str().unwrap()).collect::<Vec<_>>().join(",")
+}
+
+#[track_caller]
+pub fn assert_error(ran: Ran, code: u16, part: &str) {
+    let error: Value = serde_json::from_str(&ran.fails(1, &[part])).unwrap();
+    assert_eq!(error["code"], code, "{error}");
+}
