@@ -9,6 +9,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(["cidrd/v1/ipam.proto"], ["proto"])?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out_dir.join("descriptors.bin"), descriptors.encode_to_vec())?;
+    let methods = descriptors.file.iter().flat_map(|file| &file.service).flat_map(|service| &service.method);
+    fs::write(out_dir.join("methods.txt"), methods.map(|method| format!("{}\n", method.name())).collect::<String>())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
     tonic_prost_build::configure()

@@ -269,7 +269,7 @@ pub struct Adopted {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Conflict {
-    /// Who holds it.
+    /// Who holds it. Empty if that is out of the caller's scope.
     pub owner: String,
     /// The block.
     pub cidr: Cidr,

@@ -1,19 +1,20 @@
 //! The client: one method for each RPC, with deadlines and retries.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::{Instant, sleep, timeout_at};
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
 
 use crate::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Endpoint, Error, Pool, Reason,
-    ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Credentials, CredentialsError, Endpoint,
+    Error, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest,
+    credentials::Bearer,
     proto::{self, ipam_service_client::IpamServiceClient},
     wire::{self, Decode, Encode, required},
 };
 
-pub(crate) type Stub = IpamServiceClient<Channel>;
+pub(crate) type Stub = IpamServiceClient<InterceptedService<Channel, Bearer>>;
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -43,7 +44,22 @@ impl Client {
     ///
     /// Outside a Tokio runtime.
     pub fn new(endpoint: Endpoint) -> Self {
-        let stub = Stub::new(endpoint.channel());
+        Self::unchecked(endpoint, Arc::default())
+    }
+
+    /// Like [`Self::new`], with TLS files or a token. It fails if they cannot be used now.
+    pub fn with_credentials(endpoint: Endpoint, credentials: Credentials) -> Result<Self, CredentialsError> {
+        credentials.authorization()?;
+        if credentials.has_tls_files() && !endpoint.is_tls() {
+            return Err(CredentialsError(format!("certificates are given, but {endpoint} is not an https:// address")));
+        } else if credentials.has_tls_files() {
+            credentials.tls()?;
+        }
+        Ok(Self::unchecked(endpoint, credentials.into()))
+    }
+
+    fn unchecked(endpoint: Endpoint, credentials: Arc<Credentials>) -> Self {
+        let stub = IpamServiceClient::with_interceptor(endpoint.channel(credentials.clone()), Bearer(credentials));
         Self { stub, endpoint, validate_only: false, deadline: DEFAULT_DEADLINE, retries: true }
     }
 

@@ -1,37 +1,47 @@
 //! Where a server is.
 
-use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+use std::{fmt, io, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 use tonic::transport::Channel;
 
-use crate::text::{excerpt, serde_as_text};
+use crate::{
+    Credentials,
+    text::{excerpt, serde_as_text},
+};
 
 const DEFAULT_PORT: u16 = 7431;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A server that vanishes without closing the connection is noticed after twice this.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-/// A server's address: `http://HOST[:PORT]`, `HOST[:PORT]` or `unix:PATH`. The port defaults to 7431.
+/// A server's address: `https://HOST[:PORT]`, `http://HOST[:PORT]`, `HOST[:PORT]` or `unix:PATH`. The port defaults to 7431.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Endpoint(Transport);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Transport {
     Tcp(Uri),
+    /// With the scheme http, which keeps tonic from adding TLS of its own.
+    Tls(Uri),
     Unix(PathBuf),
 }
 
 /// Why some text is not a server's address.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a server address; write http://HOST:PORT or unix:PATH")]
+#[error("{0:?} is not a server address; write https://HOST:PORT, http://HOST:PORT or unix:PATH")]
 pub struct EndpointError(String);
 
 impl Endpoint {
+    pub(crate) fn is_tls(&self) -> bool {
+        matches!(self.0, Transport::Tls(_))
+    }
+
     /// Connects on first use, and again after any failure.
-    pub(crate) fn channel(&self) -> Channel {
+    pub(crate) fn channel(&self, credentials: Arc<Credentials>) -> Channel {
         let settings = |uri: Uri| {
             Channel::builder(uri)
                 .connect_timeout(CONNECT_TIMEOUT)
@@ -40,6 +50,19 @@ impl Endpoint {
         };
         match self.0.clone() {
             Transport::Tcp(uri) => settings(uri).connect_lazy(),
+            Transport::Tls(uri) => {
+                let connect = tower::service_fn(move |uri: Uri| {
+                    let config = credentials.tls();
+                    async move {
+                        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+                        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+                        let socket = TcpStream::connect((host, uri.port_u16().unwrap_or(DEFAULT_PORT))).await?;
+                        socket.set_nodelay(true)?;
+                        TlsConnector::from(config?).connect(name, socket).await.map(TokioIo::new)
+                    }
+                });
+                settings(uri).connect_with_connector_lazy(connect)
+            }
             Transport::Unix(path) => {
                 let connect = tower::service_fn(move |_: Uri| {
                     let path = path.clone();
@@ -58,6 +81,7 @@ impl FromStr for Endpoint {
         let text = text.trim();
         let transport = match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
             Some(path) => (!path.is_empty()).then(|| Transport::Unix(path.into())),
+            None if text.starts_with("https://") => tcp_uri(&text["https://".len()..]).map(Transport::Tls),
             None => tcp_uri(text.strip_prefix("http://").unwrap_or(text)).map(Transport::Tcp),
         };
         transport.map(Self).ok_or_else(|| EndpointError(excerpt(text)))
@@ -78,6 +102,7 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Transport::Tcp(uri) => f.write_str(uri.to_string().trim_end_matches('/')),
+            Transport::Tls(uri) => f.write_str(uri.to_string().replacen("http", "https", 1).trim_end_matches('/')),
             Transport::Unix(path) => write!(f, "unix:{}", path.display()),
         }
     }

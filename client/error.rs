@@ -35,6 +35,8 @@ word_enum! {
         /// List again, and watch from the new list's revision.
         RevisionUnavailable = "REVISION_UNAVAILABLE",
         HistoryUnavailable = "HISTORY_UNAVAILABLE",
+        Unauthenticated = "UNAUTHENTICATED",
+        PermissionDenied = "PERMISSION_DENIED",
         Overloaded = "OVERLOADED",
         NotServing = "NOT_SERVING",
         /// The server failed, or the connection broke. The call may have been applied.
@@ -100,6 +102,7 @@ impl Error {
             code if status.source().is_some() || matches!(code, Code::Unavailable | Code::Cancelled) => {
                 Self::new(Reason::OutcomeUnknown, format!("lost the connection to {server}: {cause}"))
             }
+            Code::Unauthenticated => Self::new(Reason::Unauthenticated, cause),
             Code::OutOfRange => Self::new(Reason::LimitExceeded, cause),
             code => Self::new(Reason::Other, format!("{server} answered {code:?}: {cause}")),
         }

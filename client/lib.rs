@@ -33,6 +33,7 @@ mod backup;
 mod cidr;
 mod client;
 mod count;
+mod credentials;
 mod endpoint;
 mod error;
 mod event;
@@ -51,6 +52,13 @@ mod watch;
 pub mod cidr_index;
 #[cfg(feature = "program")]
 #[doc(hidden)]
+pub mod monitoring;
+#[doc(hidden)]
+pub mod pem {
+    pub use crate::credentials::{read_authorities, read_certificates, read_key};
+}
+#[cfg(feature = "program")]
+#[doc(hidden)]
 pub mod program;
 #[doc(hidden)]
 pub mod wire;
@@ -62,6 +70,7 @@ pub use backup::Imported;
 pub use cidr::{AddressError, Cidr, Family, parse_address};
 pub use client::Client;
 pub use count::Count;
+pub use credentials::{Credentials, CredentialsError};
 pub use endpoint::{Endpoint, EndpointError};
 pub use error::{Error, Reason};
 pub use event::{Change, Event, EventKind, History};
@@ -84,6 +93,11 @@ pub const DEFAULT_SPACE: &str = "default";
 #[allow(missing_docs, clippy::doc_overindented_list_items, clippy::doc_lazy_continuation)]
 pub mod proto {
     tonic::include_proto!("cidrd.v1");
+
+    /// The names of the RPCs.
+    pub fn methods() -> impl Iterator<Item = &'static str> {
+        include_str!(concat!(env!("OUT_DIR"), "/methods.txt")).lines()
+    }
 
     /// The API's encoded `FileDescriptorSet`.
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");

@@ -21,6 +21,8 @@ pub struct List<T> {
     pub items: Vec<T>,
     /// Watch from here to see every later change.
     pub revision: Revision,
+    /// Set by a lookup that found holders whom the caller may not see.
+    pub has_withheld: bool,
 }
 
 /// Joins the `$items` of every page of a list. Gives them with the last reply.
@@ -35,7 +37,10 @@ macro_rules! all_pages {
                         items.push(item.decode(&page.epoch)?);
                     }
                     if page.next_page_token.is_empty() {
-                        break (List { items, revision: Revision::new(&*page.epoch, page.revision) }, page);
+                        break (
+                            List { items, has_withheld: false, revision: Revision::new(&*page.epoch, page.revision) },
+                            page,
+                        );
                     }
                     request.page_token = page.next_page_token;
                 }
@@ -88,7 +93,8 @@ impl Client {
             time: at.map(Into::into),
             ..Default::default()
         };
-        Ok(all_pages!(self, lookup, request, allocations).0)
+        let (list, last_page) = all_pages!(self, lookup, request, allocations);
+        Ok(List { has_withheld: last_page.has_withheld, ..list })
     }
 
     /// The changes that pass a filter, from `start` up to but not including `end`.

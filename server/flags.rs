@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Context;
 use cidrd::{PoolSpec, program::LogFlags};
 
-use crate::{ledger::Retention, listen::Address};
+use crate::{access::AccessFlags, ledger::Retention, listen::Address};
 
 /// The one record of who holds which address block, served over gRPC.
 #[derive(Debug, clap::Parser)]
@@ -26,9 +26,14 @@ pub struct Flags {
     /// A pool to create unless one of its name exists; repeatable, or separated by ";"
     #[arg(long, env = "CIDRD_POOL", value_name = "NAME=CIDR[,CIDR]", value_parser = parse_pool, value_delimiter = ';')]
     pub pool: Vec<PoolSpec>,
-    /// Serve other hosts without encryption or authentication: whoever can connect can change everything
-    #[arg(long, env = "CIDRD_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
-    pub insecure: bool,
+    /// Serve /metrics, /livez and /readyz here, without TLS or authentication
+    #[arg(long, env = "CIDRD_METRICS_LISTEN", value_name = "ADDR")]
+    pub metrics_listen: Option<std::net::SocketAddr>,
+    /// Give the data folder to this user and group, and exit; for an init container
+    #[arg(long, env = "CIDRD_PREPARE_FOR", value_name = "UID")]
+    pub prepare_for: Option<u32>,
+    #[command(flatten)]
+    pub access: AccessFlags,
 
     /// Keep at most this many changes
     #[arg(

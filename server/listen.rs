@@ -1,6 +1,7 @@
 //! The sockets that the server listens on.
 
 use std::{
+    convert::Infallible,
     fmt, fs,
     io::{self, ErrorKind},
     net::{SocketAddr, ToSocketAddrs},
@@ -10,14 +11,20 @@ use std::{
     time::Duration,
 };
 
-use futures::{Stream, StreamExt};
-use tokio::net::{TcpListener, UnixListener};
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{
-    service::Routes,
-    transport::{Server, server::TcpIncoming},
+use futures::FutureExt;
+use tokio::{
+    net::{TcpListener, UnixListener},
+    sync::mpsc,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{service::Routes, transport::Server};
+
+use crate::{
+    access::Access,
+    connection::{Connection, GREETING_TIMEOUT, Seats},
 };
 
+const CALLS_PER_CONNECTION: u32 = 1024;
 /// Whoever can open the socket is an admin, so only the server's own user may.
 const SOCKET_MODE: u32 = 0o600;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
@@ -100,29 +107,57 @@ impl Listener {
     }
 
     /// Serves until `stop`, and then until the calls under way have ended.
-    pub async fn serve(self, routes: Routes, stop: impl Future<Output = ()>) -> Result<(), tonic::transport::Error> {
-        let server = Server::builder().http2_keepalive_interval(Some(KEEP_ALIVE)).add_routes(routes);
-        match self {
-            Self::Tcp(listener) => {
-                let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
-                server.serve_with_incoming_shutdown(patiently(connections), stop).await
-            }
-            Self::Unix(listener, _file) => {
-                server.serve_with_incoming_shutdown(patiently(UnixListenerStream::new(listener)), stop).await
+    pub async fn serve(
+        self,
+        routes: Routes,
+        access: Access,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), tonic::transport::Error> {
+        let (ready, connections) = mpsc::channel(64);
+        let server = Server::builder()
+            .http2_keepalive_interval(Some(KEEP_ALIVE))
+            .max_concurrent_streams(CALLS_PER_CONNECTION)
+            .add_routes(routes);
+        tokio::select! {
+            outcome = server.serve_with_incoming_shutdown(ReceiverStream::new(connections), stop) => outcome,
+            never = self.accept_all(&access, ready) => match never {},
+        }
+    }
+
+    /// Each greeting is a task of its own, so that a slow one holds no other up.
+    async fn accept_all(&self, access: &Access, ready: mpsc::Sender<io::Result<Connection>>) -> Infallible {
+        let seats = Seats::default();
+        loop {
+            let greeting = match self {
+                Self::Tcp(listener) => listener.accept().await.map(|(socket, address)| {
+                    let host = address.ip().to_canonical();
+                    seats.take(host).map(|seat| Connection::tcp(socket, host, seat, access.tls()).boxed())
+                }),
+                Self::Unix(listener, _) => {
+                    listener.accept().await.map(|(socket, _)| Some(Connection::unix(socket).boxed()))
+                }
+            };
+            match greeting {
+                Ok(Some(greeting)) => drop(tokio::spawn(hand_over(greeting, ready.clone()))),
+                Ok(None) => tracing::debug!("a host has too many connections"),
+                Err(error) => {
+                    // Without a pause this would spin while the process is out of file descriptors.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
             }
         }
     }
 }
 
-/// Pauses after a failed accept, which would otherwise spin while the process is out of file descriptors.
-fn patiently<T>(connections: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
-    connections.filter_map(|accepted| async move {
-        if let Err(error) = &accepted {
-            tracing::warn!(%error, "cannot accept a connection");
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-        accepted.ok().map(Ok)
-    })
+async fn hand_over(
+    greeting: impl Future<Output = io::Result<Connection>>,
+    ready: mpsc::Sender<io::Result<Connection>>,
+) {
+    match tokio::time::timeout(GREETING_TIMEOUT, greeting).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+        Ok(connection) => drop(ready.send(Ok(connection)).await),
+        Err(error) => tracing::debug!(%error, "a connection failed before its first call"),
+    }
 }
 
 /// A killed server leaves its socket behind. A live socket, or any other file, is left for `bind` to report.

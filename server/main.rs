@@ -1,12 +1,15 @@
 //! `cidrd`, the server.
 
+mod access;
 mod api;
 mod backup;
+mod connection;
 mod engine;
 mod first_pools;
 mod flags;
 mod ledger;
 mod listen;
+mod metrics;
 mod service;
 mod store;
 

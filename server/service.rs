@@ -14,11 +14,13 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::info;
 
 use crate::{
+    access::Access,
     api::{Api, Guarded},
     engine::{self, Engine},
     first_pools,
     flags::Flags,
     listen::Listener,
+    metrics::Monitor,
     store::{Archive, DataDir, SledStore},
 };
 
@@ -42,12 +44,18 @@ impl Gate {
 }
 
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
-    if let Some(address) = flags.listen.iter().find(|address| !address.is_local() && !flags.insecure) {
+    if let Some(id) = flags.prepare_for {
+        let hand_over = || std::os::unix::fs::chown(&flags.data_dir, Some(id), Some(id));
+        return hand_over().with_context(|| format!("cannot give {} to user {id}", flags.data_dir.display()));
+    }
+    if let Some(address) = flags.listen.iter().find(|address| !address.is_local() && !flags.access.allows_other_hosts())
+    {
         bail!(
-            "refusing to listen on {address}: anyone who can reach it could change every allocation; \
-               listen on loopback or a Unix socket, or pass --insecure"
+            "refusing to listen on {address} without TLS and authentication; give --tls-cert-file, --tls-key-file and \
+             --access-file, or listen on loopback or a Unix socket, or pass --insecure"
         );
     }
+    let access = Access::load(&flags.access)?;
     first_pools::check(&flags.pool)?;
     let signal = stop_signal()?;
     let folder = DataDir::claim(&flags.data_dir)?;
@@ -61,21 +69,24 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
-    let routes = Routes::new(Guarded::new(Api::new(gate.slot.subscribe())))
+    let routes = Routes::new(Guarded::new(Api::new(gate.slot.subscribe(), access.clone())))
         .add_service(health_service)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
 
+    let monitor = Monitor { slot: gate.slot.subscribe(), data_dir: flags.data_dir.clone() };
+    cidrd::monitoring::start(flags.metrics_listen, monitor).await?;
     let (stop, mut listeners) = (CancellationToken::new(), JoinSet::new());
     for address in &flags.listen {
         let listener = Listener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
         info!(address = %listener.address()?, "listening");
-        listeners.spawn(listener.serve(routes.clone(), stop.clone().cancelled_owned()));
+        listeners.spawn(listener.serve(routes.clone(), access.clone(), stop.clone().cancelled_owned()));
     }
 
     let outcome = tokio::select! {
         outcome = serve_store(folder, &flags, &gate) => outcome,
         ended = listeners.join_next() => Err(anyhow::anyhow!("a listener stopped: {ended:?}")),
+        never = access.keep_current() => match never {},
         () = signal => Ok(()),
     };
     gate.set(None).await;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use cidrd::{Allocation, Cidr, Client, Count, Endpoint, Family, Filter, Pool, wire::listed};
+use cidrd::{Allocation, Cidr, Client, Credentials, Endpoint, Filter, Pool, wire::listed};
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use kube::{Api, api::ListParams};
 
@@ -46,8 +46,8 @@ struct Audit {
     pools: Vec<Pool>,
 }
 
-pub async fn run(flags: AuditFlags) -> ExitCode {
-    match report(&flags).await {
+pub async fn run(flags: AuditFlags, credentials: Credentials) -> ExitCode {
+    match report(&flags, credentials).await {
         Ok((text, is_clean)) => {
             // A closed pipe is the reader's choice.
             io::stdout().write_all(text.as_bytes()).ok();
@@ -60,11 +60,13 @@ pub async fn run(flags: AuditFlags) -> ExitCode {
     }
 }
 
-async fn report(flags: &AuditFlags) -> anyhow::Result<(String, bool)> {
+async fn report(flags: &AuditFlags, credentials: Credentials) -> anyhow::Result<(String, bool)> {
     let settings = Settings::for_reading(&flags.plan)?;
     let cluster = Cluster::connect(&flags.kube).await?;
     let (mut pools, mut allocations) = (Vec::new(), None);
-    if let Some(server) = flags.server.clone().map(Client::new) {
+    if let Some(server) =
+        flags.server.clone().map(|server| Client::with_credentials(server, credentials)).transpose()?
+    {
         let filter = Filter::space(&settings.space).owner_prefix(settings.owner_prefix());
         allocations = Some(server.list_allocations(&filter).await?.items);
         pools = server.list_pools(Some(&settings.space)).await?.items;
@@ -162,8 +164,8 @@ impl Audit {
     fn room(&self) -> Vec<String> {
         let of_flags = self.settings.cluster_ranges.iter().map(|&range| {
             let length = self.settings.managed_mask_size(range.family());
-            let total = Count::from(1).times_two_to_the(length - range.prefix_length());
-            format!("{range}: {} of {total} /{length} blocks free", &total - &self.blocks_touched(range, length))
+            let (taken, total) = self.nodes.usage(range, length, &self.services);
+            format!("{range}: {} of {total} /{length} blocks free", &total - &taken)
         });
         let of_pools = self.pools.iter().flat_map(|pool| {
             let line = |usage: &cidrd::Usage| {
@@ -175,18 +177,6 @@ impl Audit {
             pool.usage.iter().map(line)
         });
         of_flags.chain(of_pools).collect()
-    }
-
-    /// How many of a range's blocks of this size overlap a Node's block or a service range.
-    fn blocks_touched(&self, range: Cidr, length: u8) -> Count {
-        let family: Family = range.family();
-        let held = self.nodes.holders_of(range).map(|(block, _)| block);
-        let taken = held.chain(self.services.iter().copied().filter(|service| service.overlaps(range)));
-        let widened = |cidr: Cidr| Cidr::from_bits(family, cidr.first_bits(), cidr.prefix_length().min(length));
-        let mut touched: Vec<_> = taken.map(|cidr| if cidr.contains(range) { range } else { widened(cidr) }).collect();
-        touched.sort();
-        touched.dedup_by(|later, earlier| earlier.contains(*later));
-        touched.iter().map(|cidr| Count::from(1).times_two_to_the(length - cidr.prefix_length())).sum()
     }
 
     fn sweep(&self, allocations: &[Allocation], cluster_id: &str) -> Vec<String> {

@@ -18,7 +18,9 @@ use crate::{
     cluster::Cluster,
     context::{Context, Record},
     flags::RunFlags,
-    follow, pools,
+    follow,
+    metrics::METRICS,
+    pools,
     problem::{Problem, Remedy},
     queue::Queue,
     reconcile::{self, Outcome},
@@ -53,19 +55,19 @@ impl From<cidrd::Error> for Interruption {
     }
 }
 
-pub async fn run(flags: &RunFlags, settings: &Settings, cluster: &Cluster) -> anyhow::Result<()> {
+pub async fn run(flags: &RunFlags, settings: &Settings, cluster: &Cluster, server: Client) -> anyhow::Result<()> {
+    METRICS.set_ready(false);
     let cluster_id = match settings.cluster_id.clone() {
         Some(id) => id,
         None => Waiting::for_(format!("the API server at {}", cluster.url)).until(async || cluster.id().await).await,
     };
     info!(cluster = settings.cluster_name, id = cluster_id, "starting");
-    // A retry inside the client could carry a call over to a restarted server, ahead of the sweep.
-    let server = Client::new(flags.server.clone()).without_retries();
     let context = Context::new(settings, cluster, cluster_id, server);
     let never: Infallible = tokio::select! {
         never = follow::nodes(&context) => never,
         never = follow::service_cidrs(&context) => never,
         never = context.events.write_all(cluster.with_own_limit()) => never,
+        never = METRICS.keep_current(&context, flags.metrics_listen.is_some()) => never,
         error = sweep_and_serve(&context, flags.sweep_interval) => return Err(error),
     };
     match never {}
@@ -90,6 +92,7 @@ async fn sweep_and_serve(context: &Context<'_>, sweep_interval: Duration) -> any
         let outcome = match sweep(context).await {
             Ok(changes) => {
                 waiting.succeeded();
+                METRICS.set_ready(true);
                 if !std::mem::replace(&mut has_served, true) {
                     info!(nodes = context.nodes.borrow().iter().count(), "serving Nodes");
                 }
@@ -99,7 +102,10 @@ async fn sweep_and_serve(context: &Context<'_>, sweep_interval: Duration) -> any
         };
         match outcome {
             Ok(()) => {}
-            Err(Interruption::Retry(why)) => waiting.failed(why).await,
+            Err(Interruption::Retry(why)) => {
+                METRICS.set_ready(false);
+                waiting.failed(why).await;
+            }
             Err(Interruption::Fatal(why)) => return anyhow!(why),
         }
     }

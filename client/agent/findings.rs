@@ -47,9 +47,16 @@ async fn report_conflict(
     held: &Allocation,
     cidr: cidrd::Cidr,
 ) -> Result<(), Problem> {
-    let holders = context.server.lookup(&held.space, cidr, None).await?.items;
+    let holders = context.server.lookup(&held.space, cidr, None).await?;
+    if holders.has_withheld {
+        context.events.warn(
+            node,
+            Warning::Conflict,
+            format!("{cidr} overlaps a block that is outside this agent's scope"),
+        );
+    }
     let prefix = context.settings.owner_prefix();
-    for other in holders.iter().filter(|other| other.owner != held.owner).take(NAMED) {
+    for other in holders.items.iter().filter(|other| other.owner != held.owner).take(NAMED) {
         let Some(theirs) = other.block(cidr.family()).map(|block| block.cidr) else { continue };
         let overlap = |ours, theirs, owner: &str| {
             format!("{ours} overlaps {theirs}, which {owner:?} holds; recreate one of them")

@@ -21,6 +21,8 @@ pub struct Flags {
     pub run: RunFlags,
     #[command(flatten)]
     pub log: LogFlags,
+    #[command(flatten)]
+    pub credentials: cidrd::Credentials,
 }
 
 #[derive(Debug, Subcommand)]
@@ -39,6 +41,13 @@ pub struct RunFlags {
     /// How often to compare every Node with the server
     #[arg(long, env = "CIDRD_SWEEP_INTERVAL", default_value = "5m", value_name = "DURATION", value_parser = period)]
     pub sweep_interval: Duration,
+    /// Serve /metrics, /livez and /readyz here
+    #[arg(long, env = "CIDRD_METRICS_LISTEN", value_name = "ADDR")]
+    pub metrics_listen: Option<std::net::SocketAddr>,
+    /// Also offer kube-controller-manager's node_ipam_controller_* series
+    #[arg(long, env = "CIDRD_CONTROLLER_MANAGER_METRICS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub controller_manager_metrics: bool,
     #[command(flatten)]
     pub plan: PlanFlags,
     #[command(flatten)]

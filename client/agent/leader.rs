@@ -80,6 +80,7 @@ impl<'a> Election<'a> {
             match timeout(self.flags.leader_elect_renew_deadline, self.try_to_hold()).await {
                 Ok(Ok(true)) => return waiting.succeeded(),
                 Ok(Ok(false)) => {
+                    crate::metrics::METRICS.stand_by();
                     waiting.succeeded();
                     let leader = self.observed.borrow().0.holder_identity.clone();
                     if announced != leader {

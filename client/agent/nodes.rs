@@ -5,9 +5,10 @@ use std::{
     mem,
     net::IpAddr,
     rc::Rc,
+    time::{Duration, Instant},
 };
 
-use cidrd::{Cidr, cidr_index::CidrIndex};
+use cidrd::{Cidr, Count, cidr_index::CidrIndex};
 
 use crate::node::Node;
 
@@ -23,6 +24,7 @@ struct Known {
     node: Rc<Node>,
     /// The blocks of a patch that was sent, and so may be on the Node by now.
     claim: Vec<Cidr>,
+    since: Instant,
 }
 
 impl Known {
@@ -50,6 +52,24 @@ impl Nodes {
         self.blocks.overlapping(cidr).filter_map(|(block, name)| Some((block, &self.known.get(name)?.node)))
     }
 
+    pub fn known_for(&self, name: &str) -> Option<Duration> {
+        self.known.get(name).map(|known| known.since.elapsed())
+    }
+
+    /// How many of a range's blocks of this size overlap a Node's block or a service range, and how many it has.
+    pub fn usage(&self, range: Cidr, length: u8, services: &[Cidr]) -> (Count, Count) {
+        let blocks_in = |cidr: Cidr| Count::from(1).times_two_to_the(length - cidr.prefix_length());
+        let taken = self
+            .holders_of(range)
+            .map(|(block, _)| block)
+            .chain(services.iter().copied().filter(|service| service.overlaps(range)));
+        let widened = |cidr: Cidr| Cidr::from_bits(range.family(), cidr.first_bits(), cidr.prefix_length().min(length));
+        let mut touched: Vec<_> = taken.map(|cidr| if cidr.contains(range) { range } else { widened(cidr) }).collect();
+        touched.sort();
+        touched.dedup_by(|later, earlier| earlier.contains(*later));
+        (touched.into_iter().map(blocks_in).sum(), blocks_in(range))
+    }
+
     /// The Nodes' own addresses within `cidr`.
     pub fn addresses_in(&self, cidr: Cidr) -> impl Iterator<Item = (IpAddr, &Rc<Node>)> {
         self.addresses.within(cidr).filter_map(|(address, name)| Some((address.address(), &self.known.get(name)?.node)))
@@ -68,8 +88,9 @@ impl Nodes {
         }
         if same.is_none_or(|known| *known.node != node) {
             let claim = same.filter(|_| node.blocks.is_empty()).map(|known| known.claim.clone()).unwrap_or_default();
+            let since = same.map_or_else(Instant::now, |known| known.since);
             self.changed.insert(node.name.clone());
-            self.put(Known { node: node.into(), claim });
+            self.put(Known { node: node.into(), claim, since });
         }
     }
 
@@ -95,8 +116,8 @@ impl Nodes {
             return Err((block, holder.clone()));
         }
         drop(holders);
-        if let Some(node) = self.get(&node.name).filter(|known| known.uid == node.uid) {
-            self.put(Known { node, claim: blocks.to_vec() });
+        if let Some(known) = self.known.get(&node.name).filter(|known| known.node.uid == node.uid) {
+            self.put(Known { node: known.node.clone(), claim: blocks.to_vec(), since: known.since });
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use crate::{
     context::Context,
     events::Warning,
     findings,
+    metrics::METRICS,
     node::Node,
     problem::Problem,
     sources::{self, cloud, host_prefix},
@@ -135,6 +136,7 @@ async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> 
         };
     }
     info!(node = node.name, blocks = listed(&blocks), "assigned");
+    METRICS.assigned(context.settings, &blocks, context.nodes.borrow().known_for(&node.name));
     context.nodes.borrow_mut().learn_blocks(node, blocks);
     Ok(Outcome::Assigned)
 }
@@ -189,6 +191,7 @@ async fn release_if_gone(context: &Context<'_>, name: &str) -> Result<(), Proble
 async fn release(context: &Context<'_>, name: &str, held: &Allocation) -> Result<(), Problem> {
     if context.server.release(ReleaseRequest::of(held)).await?.is_released() {
         info!(node = name, blocks = listed(held.cidrs()), "released");
+        METRICS.released(context.settings, held.cidrs());
     }
     Ok(host_prefix::clean_up_after(context, held).await?)
 }

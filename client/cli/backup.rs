@@ -21,6 +21,12 @@ use crate::{
 pub struct ExportFlags {
     /// Replaced only once the new backup is whole [default: stdout]
     file: Option<PathBuf>,
+    /// Go on writing backups this often, named by their time, into the folder FILE
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, requires = "file")]
+    every: Option<std::time::Duration>,
+    /// With --every: how many to keep
+    #[arg(long, value_name = "N", default_value = "24", requires = "every")]
+    keep: std::num::NonZero<usize>,
 }
 
 #[derive(clap::Args)]
@@ -33,7 +39,53 @@ pub struct ImportFlags {
 }
 
 pub async fn export(session: &Session, flags: ExportFlags) -> Result<(), Failure> {
-    let path = flags.file.filter(|path| path != Path::new("-"));
+    let (Some(folder), Some(period)) = (&flags.file, flags.every) else {
+        return export_once(session, flags.file.filter(|path| path != Path::new("-"))).await;
+    };
+    let stop = cidrd::program::stop_signal().map_err(Failure::io("handle signals"))?;
+    tokio::select! {
+        failure = export_regularly(session, folder, period, flags.keep.get()) => failure.map(|never| match never {}),
+        () = stop => Ok(()),
+    }
+}
+
+async fn export_regularly(
+    session: &Session,
+    folder: &Path,
+    period: std::time::Duration,
+    keep: usize,
+) -> Result<std::convert::Infallible, Failure> {
+    const RETRY: std::time::Duration = std::time::Duration::from_secs(5);
+    let is_backup = |path: &PathBuf| {
+        path.file_name()
+            .and_then(|name| name.to_str())
+            .is_some_and(|it| it.starts_with("cidrd-") && it.ends_with("Z.jsonl"))
+    };
+    let prune = || -> io::Result<()> {
+        let mut backups: Vec<_> =
+            std::fs::read_dir(folder)?.flatten().map(|entry| entry.path()).filter(is_backup).collect();
+        backups.sort();
+        backups.iter().rev().skip(keep).try_for_each(std::fs::remove_file)
+    };
+    loop {
+        let path = folder.join(format!("cidrd-{}.jsonl", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
+        let pause = match export_once(session, Some(path.clone())).await {
+            Err(Failure::Server(error)) if error.is_unavailable() => {
+                note(format_args!("waiting for the server: {error}"));
+                RETRY
+            }
+            outcome => {
+                outcome?;
+                prune().map_err(Failure::io("remove old backups"))?;
+                note(format_args!("wrote {}", path.display()));
+                period.max(std::time::Duration::from_secs(1))
+            }
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+async fn export_once(session: &Session, path: Option<PathBuf>) -> Result<(), Failure> {
     let writing = || Failure::io(format!("write {}", path.as_deref().unwrap_or(Path::new("-")).display()));
     let folder =
         path.as_ref().map(|path| path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")));

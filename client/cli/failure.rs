@@ -7,7 +7,8 @@ use cidrd::Reason;
 pub const EXIT_CODES: &str = "Exit codes:
   1  check has findings     4  conflict             7  server unavailable
   2  bad usage or input     5  pool full            8  history does not reach
-  3  not found              6  refused for now      9  any other failure";
+  3  not found              6  refused for now      9  any other failure
+                                                   10  access denied";
 
 /// How many problems of one file are shown.
 const SHOWN: usize = 50;
@@ -70,6 +71,7 @@ impl Failure {
                 PoolInUse | PoolHasChildren | RangeInUse | PoolDraining | PoolPaused | PoolMismatch
                 | NoMatchingPool | BlockUnavailable | StoreNotEmpty => 6,
                 RevisionUnavailable | HistoryUnavailable => 8,
+                Unauthenticated | PermissionDenied => 10,
                 _ => 9,
             },
         }

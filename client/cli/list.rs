@@ -83,7 +83,10 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
 
 pub async fn whois(session: &Session, WhoisFlags { address, at }: WhoisFlags) -> Result<(), Failure> {
     let holders = session.client.lookup(&session.space, address, at).await?;
-    if !holders.items.is_empty() || session.out.format != Format::Table {
+    if holders.has_withheld {
+        crate::output::note("it is also held by someone outside your scope");
+    }
+    if holders.has_withheld || !holders.items.is_empty() || session.out.format != Format::Table {
         return show(session, &holders);
     }
     let address = cidrd::Span::from(address);

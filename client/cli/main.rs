@@ -40,6 +40,8 @@ struct Flags {
     command: Command,
     #[command(flatten)]
     global: GlobalFlags,
+    #[command(flatten)]
+    credentials: cidrd::Credentials,
 }
 
 #[derive(clap::Args)]
@@ -109,11 +111,14 @@ pub struct Session {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Flags { command, global } = Flags::parse();
-    let client = Client::new(global.server).with_deadline(global.timeout).validate_only(global.dry_run);
-    let space = cidrd::wire::decode_space(&global.space);
-    let session = Session { client, space, out: Output::new(global.output), dry_run: global.dry_run };
-    match run(&session, command).await {
+    let Flags { command, global, credentials } = Flags::parse();
+    let outcome = async {
+        let client = Client::with_credentials(global.server, credentials).map_err(Failure::input)?;
+        let client = client.with_deadline(global.timeout).validate_only(global.dry_run);
+        let space = cidrd::wire::decode_space(&global.space);
+        run(&Session { client, space, out: Output::new(global.output), dry_run: global.dry_run }, command).await
+    };
+    match outcome.await {
         Ok(()) | Err(Failure::ClosedPipe) => ExitCode::SUCCESS,
         Err(failure) => {
             failure.lines().iter().for_each(|line| output::note(format_args!("error: {line}")));

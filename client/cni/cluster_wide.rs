@@ -51,8 +51,8 @@ struct Record {
     attachment: Attachment,
     /// `None` in a release that was recorded without any state.
     uid: Option<String>,
-    /// When an ADD was sent whose answer has not come.
-    unanswered_since: Option<SystemTime>,
+    /// When its first ADD began.
+    began: Option<SystemTime>,
 }
 
 impl<'a> ClusterWide<'a> {
@@ -65,7 +65,7 @@ impl<'a> ClusterWide<'a> {
         Ok(Self {
             config,
             host,
-            client: config.client(),
+            client: config.client()?,
             this_boot,
             records: records?,
             pending: pending?,
@@ -98,7 +98,7 @@ impl<'a> ClusterWide<'a> {
         self.locks.join(&attachment.file_name()[..3])
     }
 
-    /// Locks the attachment, settles its pending release, and returns its uid: a new one unless this repeats an ADD.
+    /// Locks the attachment, settles its pending release, and returns its record and whether that was there already.
     async fn begin(&self, attachment: &Attachment) -> Result<(File, Record, bool), Error> {
         let lock = files::lock(&self.lock_path(attachment), self.config.deadline).await?;
         let (record_path, pending_path) =
@@ -108,18 +108,12 @@ impl<'a> ClusterWide<'a> {
             files::remove(&pending_path)?;
         }
         if let Some(record) = files::read::<Record>(&record_path)? {
-            let was_answered = record.unanswered_since.is_none();
-            return Ok((lock, record, was_answered));
+            return Ok((lock, record, true));
         }
         let uid = Some(uuid::Uuid::new_v4().to_string());
-        let record = Record { attachment: attachment.clone(), uid, unanswered_since: Some(SystemTime::now()) };
+        let record = Record { attachment: attachment.clone(), uid, began: Some(SystemTime::now()) };
         files::write(&record_path, &record, Survive::Kill)?;
         Ok((lock, record, false))
-    }
-
-    fn note_answer(&self, record: Record) -> Result<(), Error> {
-        let path = self.records.join(record.attachment.file_name());
-        files::write(&path, &Record { unanswered_since: None, ..record }, Survive::Kill)
     }
 
     async fn allocate(&self, attachment: &Attachment, uid: Option<String>) -> Result<Allocation, cidrd::Error> {
@@ -160,21 +154,22 @@ impl<'a> ClusterWide<'a> {
             (self.owner(&release.attachment.path()), self.records.join(release.attachment.file_name()));
         let is_superseded =
             files::read::<Record>(&record_path).is_ok_and(|live| live.is_some_and(|live| live.uid != release.uid));
-        let request = match (&release.uid, release.unanswered_since) {
-            (Some(uid), None) => Some(ReleaseRequest::new(owner).space(self.space()).uid(uid)),
-            _ if is_superseded => return Ok(true),
-            // It is not known whose uid the server has. With no later life, whatever it has is dead.
-            _ => server.get_allocation(self.space(), &owner).await?.as_ref().map(ReleaseRequest::of),
-        };
-        let may_come_late = request.is_none()
-            && release.unanswered_since.is_some_and(|since| since.elapsed().is_ok_and(|age| age < LATE_GRANT));
-        if let Some(request) = request
-            && let ReleaseOutcome::Stale(held) = server.release(request).await?
-            // An operator recorded it by hand, as after a restore.
-            && held.uid.is_none() && !is_superseded
-        {
-            server.release(ReleaseRequest::of(&held)).await?;
+        let mut outcome = ReleaseOutcome::NotHeld;
+        if let Some(uid) = &release.uid {
+            outcome = server.release(ReleaseRequest::new(&owner).space(self.space()).uid(uid)).await?;
         }
+        // With no later life, whatever else the name holds is dead too: an earlier life, or an operator's record.
+        let leftover = match (&outcome, &release.uid) {
+            _ if is_superseded => None,
+            (ReleaseOutcome::Stale(held), _) => Some(held.clone()),
+            (_, None) => server.get_allocation(self.space(), &owner).await?,
+            _ => None,
+        };
+        if let Some(held) = leftover {
+            outcome = server.release(ReleaseRequest::of(&held)).await?;
+        }
+        let is_recent = release.began.is_some_and(|began| began.elapsed().is_ok_and(|age| age < LATE_GRANT));
+        let may_come_late = is_recent && !is_superseded && !outcome.is_released();
         if !is_superseded {
             files::remove(&record_path)?;
         }
@@ -252,11 +247,9 @@ impl Ipam for ClusterWide<'_> {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error> {
         self.tidy().await;
         let (_lock, record, is_repeat) = self.begin(attachment).await?;
-        let allocation = self.allocate(attachment, record.uid.clone()).await?;
+        let allocation = self.allocate(attachment, record.uid).await?;
         let addresses = addresses(&allocation);
-        if !is_repeat && addresses.is_some() {
-            self.note_answer(record)?;
-        } else if !is_repeat {
+        if !is_repeat && addresses.is_none() {
             self.server().release(ReleaseRequest::of(&allocation)).await?;
         }
         addresses.ok_or_else(|| self.not_an_address_pool())
@@ -267,7 +260,7 @@ impl Ipam for ClusterWide<'_> {
         let (record_path, pending_path) =
             (self.records.join(attachment.file_name()), self.pending.join(attachment.file_name()));
         let known = [&record_path, &pending_path].into_iter().find_map(|path| files::read(path).ok().flatten());
-        let release = known.unwrap_or(Record { attachment: attachment.clone(), uid: None, unanswered_since: None });
+        let release = known.unwrap_or(Record { attachment: attachment.clone(), uid: None, began: None });
         let delivered = self.deliver(&self.server().without_retries(), &release).await;
         match delivered {
             Ok(true) => files::remove(&pending_path)?,
@@ -320,7 +313,7 @@ impl Ipam for ClusterWide<'_> {
         (request.uid, request.labels) = (record.uid.clone(), self.labels(attachment));
         request.revision = self.server().get_allocation(self.space(), &request.owner).await?.map(|held| held.revision);
         let conflicts = self.server().adopt(request).await?.conflicts;
-        self.note_answer(record)?;
+
         match conflicts.first() {
             Some(other) => Err(Error::new(
                 Code::AddressUnavailable,

@@ -36,6 +36,10 @@ pub struct IpamSection {
     pub mode: Mode,
     /// Whose blocks to serve pods from, in place of taking one from the pool.
     pub block_owner: Option<String>,
+    ca_file: Option<PathBuf>,
+    cert_file: Option<PathBuf>,
+    key_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
     timeout: Option<String>,
     #[serde(default)]
     pub routes: Vec<Route>,
@@ -147,8 +151,12 @@ impl Config {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    pub fn client(&self) -> Client {
-        Client::new(self.ipam.server.clone())
+    pub fn client(&self) -> Result<Client, Error> {
+        let (ipam, mut credentials) = (&self.ipam, cidrd::Credentials::default());
+        (credentials.ca_file, credentials.token_file) = (ipam.ca_file.clone(), ipam.token_file.clone());
+        (credentials.cert_file, credentials.key_file) = (ipam.cert_file.clone(), ipam.key_file.clone());
+        Client::with_credentials(ipam.server.clone(), credentials)
+            .map_err(|error| Error::config("ipam.caFile, certFile, keyFile or tokenFile", error))
     }
 
     /// Container IDs and interface names. `None` if the runtime sent no list; `null` is an empty one.

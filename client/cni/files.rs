@@ -27,7 +27,10 @@ pub fn digest(text: &str) -> String {
 }
 
 pub fn folder(path: PathBuf) -> Result<PathBuf, Error> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(Error::io(&path))?;
+    // Looking is cheaper than trying, which locks the parent.
+    if !path.is_dir() {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(Error::io(&path))?;
+    }
     Ok(path)
 }
 
@@ -53,6 +56,17 @@ pub fn write(path: &Path, record: &impl Serialize, survive: Survive) -> Result<(
         Ok(())
     };
     attempt().map_err(Error::io(path))
+}
+
+/// Copies this program into a folder, so that a runtime never runs half of it.
+pub fn install_self(folder: &Path) -> Result<(), Error> {
+    let (path, draft) = (folder.join("cidrd-cni"), folder.join(".cidrd-cni.new"));
+    let install = || {
+        fs::copy("/proc/self/exe", &draft)?;
+        File::open(&draft)?.sync_all()?;
+        fs::rename(&draft, &path)
+    };
+    install().map_err(Error::io(&path))
 }
 
 pub fn remove(path: &Path) -> Result<(), Error> {

@@ -29,7 +29,8 @@ use crate::{
 };
 
 const USAGE: &str = "cidrd-cni is a CNI IPAM plugin, which a container runtime runs.
-To record the addresses of running pods: cidrd-cni adopt NETWORK_CONFIG [RESULTS_DIR]";
+To record the addresses of running pods: cidrd-cni adopt NETWORK_CONFIG [RESULTS_DIR]
+To copy this program into a folder: cidrd-cni install DIR [--and-wait]";
 const CONFIG_BYTES: u64 = 16 << 20;
 
 /// What a mode does for each command.
@@ -78,6 +79,14 @@ async fn by_hand() -> ExitCode {
                     )
                 }
                 Err(error) => (format!("error: {}", error.message), ExitCode::FAILURE),
+            }
+        }
+        Some((verb, [folder, wait @ ..])) if verb == "install" && wait.iter().all(|flag| flag == "--and-wait") => {
+            match files::install_self(folder.as_ref()) {
+                Err(error) => (format!("error: {}", error.message), ExitCode::FAILURE),
+                Ok(()) if wait.is_empty() => ("installed".into(), ExitCode::SUCCESS),
+                // A DaemonSet's container must not end.
+                Ok(()) => std::future::pending().await,
             }
         }
         Some((flag, [])) if flag == "--version" || flag == "--help" => {

@@ -57,7 +57,7 @@ impl<'a> NodeBlock<'a> {
         Ok(Self {
             config,
             host,
-            client: config.client(),
+            client: config.client()?,
             blocks: folder.join(digest(&owner)),
             owner,
             this_boot,
@@ -135,10 +135,16 @@ impl<'a> NodeBlock<'a> {
         self.this_boot.join(digest(&block.to_string()))
     }
 
+    /// In place, which is much cheaper than a new file. A wrong cursor only changes the order of reuse.
+    fn move_cursor(&self, block: Cidr, address: IpAddr) -> std::io::Result<()> {
+        let mut file = File::options().create(true).write(true).truncate(false).open(self.cursor(block))?;
+        std::io::Write::write_all(&mut file, &Cidr::from(address).first_bits().to_be_bytes())
+    }
+
     /// The first free address after the last one given, so that a freed one is reused last.
     fn next_free(&self, block: Cidr) -> Result<IpAddr, Error> {
         let all = usable(block);
-        let last = fs::read_link(self.cursor(block)).ok().and_then(|target| target.to_str()?.parse::<u128>().ok());
+        let last = fs::read(self.cursor(block)).ok().and_then(|bytes| bytes.try_into().ok()).map(u128::from_be_bytes);
         let start = last.filter(|last| all.contains(last)).and_then(|last| last.checked_add(1)).unwrap_or(*all.start());
         for bits in (start..=*all.end()).chain(*all.start()..start).filter(|bits| all.contains(bits)) {
             let address = address_at(block, bits);
@@ -182,7 +188,7 @@ impl<'a> NodeBlock<'a> {
                 (None, None) if only_fixed => continue,
                 (None, None) => {
                     let address = self.next_free(block)?;
-                    link(Cidr::from(address).first_bits().to_string().into(), self.cursor(block))?;
+                    self.move_cursor(block, address).map_err(Error::io(self.cursor(block)))?;
                     address
                 }
             };

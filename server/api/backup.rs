@@ -13,9 +13,13 @@ use crate::{
     ledger::{Ledger, Refusal},
 };
 
-pub async fn export(api: &Api) -> Result<BoxStream<'static, Result<proto::ExportResponse, Status>>, Status> {
+pub async fn export(
+    api: &Api,
+    scope: std::sync::Arc<crate::access::Scope>,
+) -> Result<BoxStream<'static, Result<proto::ExportResponse, Status>>, Status> {
     let place = api.streams.clone().try_acquire_owned().map_err(|_| Unavailable::Overloaded)?;
     let ((backup, now), _) = api.run(|ledger, now| Ok((ledger.backup(), now))).await?;
+    let backup = off_thread(move || scope.narrow(backup)).await?;
     let chunks = stream::try_unfold((Exporter::new(backup, now), place), |(mut exporter, place)| async move {
         Ok(off_thread(move || exporter.next().map(|data| (proto::ExportResponse { data }, (exporter, place)))).await?)
     });

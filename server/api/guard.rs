@@ -1,18 +1,25 @@
-//! Bounds on the size, time and number of calls.
+//! What every call passes first: authentication, and bounds on size, time and number.
 
 use std::{
     convert::Infallible,
+    sync::Arc,
     task::{Context, Poll},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use cidrd::{Reason, proto::ipam_service_server::IpamServiceServer};
 use futures::future::BoxFuture;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use tonic::{Code, Status, body::Body, server::NamedService};
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, load_shed::error::Overloaded, util::BoxCloneSyncService};
 
 use super::{Api, status::status};
-use crate::engine::{QUEUE_DEPTH, Unavailable};
+use crate::{
+    access::Access,
+    connection::Peer,
+    engine::{QUEUE_DEPTH, Unavailable},
+    metrics::METRICS,
+};
 
 pub const MESSAGE_BYTES: usize = 4 << 20;
 /// For a call, or for each message of an import.
@@ -27,6 +34,7 @@ type Bounded = BoxCloneSyncService<Request, Response, BoxError>;
 /// The API behind its bounds.
 #[derive(Clone)]
 pub struct Guarded {
+    access: Access,
     calls: Bounded,
     /// One at a time, and for as long as it keeps sending.
     imports: Bounded,
@@ -34,9 +42,11 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn new(api: Api) -> Self {
+        let access = api.access.clone();
         let service = IpamServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES);
         let at_most = |calls| ServiceBuilder::new().load_shed().concurrency_limit(calls);
         Self {
+            access,
             calls: Bounded::new(at_most(QUEUE_DEPTH).timeout(TIMEOUT).service(service.clone())),
             imports: Bounded::new(at_most(1).service(service)),
         }
@@ -57,20 +67,48 @@ impl Service<Request> for Guarded {
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let uri = request.uri().clone();
-        let service = if uri.path().ends_with("/Import") { &self.imports } else { &self.calls };
-        let outcome = service.clone().oneshot(request);
+        let (guarded, uri, started) = (self.clone(), request.uri().clone(), Instant::now());
         Box::pin(async move {
-            let response = match outcome.await {
-                Ok(response) => with_reason(response),
-                Err(error) if error.is::<Overloaded>() => Status::from(Unavailable::Overloaded).into_http(),
-                Err(_timed_out) => Status::from(Unavailable::OutcomeUnknown).into_http(),
-            };
-            let code = Status::from_header_map(response.headers()).map_or(Code::Ok, |status| status.code());
-            tracing::debug!(rpc = uri.path(), ?code, "call");
+            let method = uri.path().rsplit('/').next().unwrap_or_default();
+            let response = guarded.answer(method, request).await.unwrap_or_else(Status::into_http);
+            let code = response.headers().get("grpc-status").map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+            METRICS.observe_call(method, code, started.elapsed());
+            tracing::debug!(method, ?code, "call");
             Ok(response)
         })
     }
+}
+
+impl Guarded {
+    async fn answer(self, method: &str, mut request: Request) -> Result<Response, Status> {
+        let peer = request.extensions().get::<Arc<Peer>>().cloned().unwrap_or_default();
+        let scope = self.access.authenticate(&peer, request.headers().get("authorization").map(AsRef::as_ref))?;
+        request.extensions_mut().insert(scope);
+        let outcome = match method {
+            "Import" => self.imports.oneshot(request).await,
+            _ => self.calls.oneshot(received_whole(request).await?).await,
+        };
+        outcome.map(with_reason).map_err(|error| {
+            if error.is::<Overloaded>() { Unavailable::Overloaded } else { Unavailable::OutcomeUnknown }.into()
+        })
+    }
+}
+
+/// A call counts towards the concurrency limit only once all of it is here, so a slow sender starves nobody.
+async fn received_whole(request: Request) -> Result<Request, Status> {
+    const FRAME_HEADER_BYTES: usize = 5;
+    let (head, body) = request.into_parts();
+    match tokio::time::timeout(TIMEOUT, Limited::new(body, MESSAGE_BYTES + FRAME_HEADER_BYTES).collect()).await {
+        Ok(Ok(body)) => Ok(Request::from_parts(head, Body::new(Full::new(body.to_bytes())))),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        _ => Err(Status::deadline_exceeded("the request did not arrive whole")),
+    }
+}
+
+fn too_large() -> Status {
+    let message = format!("request: the message is over the limit of {MESSAGE_BYTES} bytes");
+    let metadata = vec![("field", "request".to_owned()), ("limit", MESSAGE_BYTES.to_string())];
+    status(Code::InvalidArgument, Reason::LimitExceeded, message, metadata)
 }
 
 /// tonic refuses an oversized or malformed message before the API sees it, and gives no reason.
@@ -78,18 +116,11 @@ fn with_reason(response: Response) -> Response {
     let Some(bare) = Status::from_header_map(response.headers()).filter(|status| status.details().is_empty()) else {
         return response;
     };
-    let field = ("field", "request".to_owned());
     match bare.code() {
-        Code::OutOfRange => {
-            let message = format!("request: the message is over the limit of {MESSAGE_BYTES} bytes");
-            status(
-                Code::InvalidArgument,
-                Reason::LimitExceeded,
-                message,
-                vec![field, ("limit", MESSAGE_BYTES.to_string())],
-            )
+        Code::OutOfRange => too_large(),
+        Code::Internal => {
+            status(Code::InvalidArgument, Reason::InvalidValue, bare.message(), vec![("field", "request".into())])
         }
-        Code::Internal => status(Code::InvalidArgument, Reason::InvalidValue, bare.message(), vec![field]),
         _ => return response,
     }
     .into_http()

@@ -1,6 +1,6 @@
 //! The paged RPCs. Every page of a list shows the revision of its first.
 
-use std::{mem::take, time::SystemTime};
+use std::{mem::take, sync::Arc, time::SystemTime};
 
 use cidrd::{
     Cidr, Filter, Labels, Revision, proto,
@@ -12,20 +12,30 @@ use super::{
     Api, off_thread,
     paging::{Pager, Position},
 };
-use crate::ledger::{Refusal, Snapshot, limits};
+use crate::{
+    access::Scope,
+    ledger::{Refusal, Snapshot, limits},
+};
 
-pub fn parse_filter(request: &proto::WatchRequest) -> Result<Filter, Refusal> {
+pub fn parse_filter(scope: &Scope, request: &proto::WatchRequest) -> Result<Filter, Refusal> {
     let filter = Filter::try_from(request)?;
-    limits::filter(&filter).map(|()| filter)
+    limits::filter(&filter)?;
+    filter.space.iter().try_for_each(|space| scope.check_space(space)).map(|()| filter)
 }
 
-pub async fn pools(api: &Api, mut request: proto::ListPoolsRequest) -> Result<proto::ListPoolsResponse, Status> {
+pub async fn pools(
+    api: &Api,
+    (scope, mut request): (Arc<Scope>, proto::ListPoolsRequest),
+) -> Result<proto::ListPoolsResponse, Status> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListPoolsRequest { space, all_spaces, .. } = request;
-    let filter = parse_filter(&proto::WatchRequest { space, all_spaces, ..Default::default() })?;
+    let filter = parse_filter(&scope, &proto::WatchRequest { space, all_spaces, ..Default::default() })?;
     let list = move |ledger: &mut crate::ledger::Ledger, _| {
         let revision = pager.revision.as_ref().unwrap_or(ledger.log().revision());
-        let pools = ledger.pools_at(filter.space.as_deref(), revision, &pager.start.key)?.map(|pool| pool.encode());
+        let pools = ledger
+            .pools_at(filter.space.as_deref(), revision, &pager.start.key)?
+            .filter(|pool| scope.sees_pool(pool))
+            .map(|pool| pool.encode());
         Ok((pager.fill(pools, revision, |pool| Position::named(&pool.space, &pool.name)), revision.number()))
     };
     let (((pools, next_page_token), revision), epoch) = api.run(list).await?;
@@ -34,59 +44,71 @@ pub async fn pools(api: &Api, mut request: proto::ListPoolsRequest) -> Result<pr
 
 pub async fn allocations(
     api: &Api,
-    mut request: proto::ListAllocationsRequest,
+    (scope, mut request): (Arc<Scope>, proto::ListAllocationsRequest),
 ) -> Result<proto::ListAllocationsResponse, Status> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListAllocationsRequest { space, all_spaces, pool, selector, owner_prefix, labels, .. } = request;
-    let filter =
-        parse_filter(&proto::WatchRequest { space, all_spaces, pool, selector, owner_prefix, ..Default::default() })?;
+    let filter = parse_filter(
+        &scope,
+        &proto::WatchRequest { space, all_spaces, pool, selector, owner_prefix, ..Default::default() },
+    )?;
     let labels = labels.into_iter().collect();
     limits::labels(&labels)?;
     let space = filter.space.clone();
     let (snapshot, _) = api.run(move |ledger, _| Ok(ledger.snapshot(space.as_deref()))).await?;
-    Ok(off_thread(move || page(snapshot, &pager, &filter, &labels, None)).await??)
+    let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } =
+        off_thread(move || page(snapshot, &scope, &pager, &filter, &labels, None)).await??;
+    Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
 }
 
-pub async fn lookup(api: &Api, mut request: proto::LookupRequest) -> Result<proto::LookupResponse, Status> {
+pub async fn lookup(
+    api: &Api,
+    (scope, mut request): (Arc<Scope>, proto::LookupRequest),
+) -> Result<proto::LookupResponse, Status> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::LookupRequest { space, address, time, .. } = request;
-    let filter = parse_filter(&proto::WatchRequest { space, address, ..Default::default() })?;
+    let filter = parse_filter(&scope, &proto::WatchRequest { space, address, ..Default::default() })?;
     let address: Cidr = required("address", filter.address).map_err(Refusal::from)?;
     let time = decode_time("time", time).map_err(Refusal::from)?;
     let space = filter.space.clone().unwrap_or_default();
     let (snapshot, _) = api.run(move |ledger, _| Ok(ledger.snapshot_around(&space, address))).await?;
-    let proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch } =
-        off_thread(move || page(snapshot, &pager, &filter, &Labels::default(), time)).await??;
-    Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch })
+    Ok(off_thread(move || page(snapshot, &scope, &pager, &filter, &Labels::default(), time)).await??)
 }
 
 fn page(
     mut snapshot: Snapshot,
+    scope: &Scope,
     pager: &Pager,
     filter: &Filter,
     labels: &Labels,
     time: Option<SystemTime>,
-) -> Result<proto::ListAllocationsResponse, Refusal> {
+) -> Result<proto::LookupResponse, Refusal> {
     let revision = match (&pager.revision, time) {
         (Some(revision), _) => revision.clone(),
         (None, Some(time)) => snapshot.log.revision_at(time)?,
         (None, None) => snapshot.log.revision().clone(),
     };
     snapshot.rewind(&revision, filter)?;
-    let matching = snapshot.matching(filter, &pager.start.key);
+    let has_withheld = filter.address.is_some()
+        && !scope.is_unbounded()
+        && snapshot.matching(filter, &Default::default()).any(|it| !scope.sees(it));
+    let matching = snapshot.matching(filter, &pager.start.key).filter(|found| scope.sees(found));
     let labelled = matching.filter(|found| labels.iter().all(|(key, value)| found.labels.get(key) == Some(value)));
     let (allocations, next_page_token) =
         pager.fill(labelled.map(Encode::encode), &revision, |last| Position::named(&last.space, &last.owner));
     let (revision, epoch) = (revision.number(), revision.epoch().to_owned());
-    Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
+    Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld })
 }
 
-pub async fn history(api: &Api, mut request: proto::ListHistoryRequest) -> Result<proto::ListHistoryResponse, Status> {
+pub async fn history(
+    api: &Api,
+    (scope, mut request): (Arc<Scope>, proto::ListHistoryRequest),
+) -> Result<proto::ListHistoryResponse, Status> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListHistoryRequest { space, all_spaces, pool, owner, owner_prefix, selector, address, .. } = request;
     let filter =
         proto::WatchRequest { space, all_spaces, pool, owner, owner_prefix, selector, address, ..Default::default() };
-    let filter = parse_filter(&filter)?;
+    let filter = parse_filter(&scope, &filter)?;
     let start = decode_time("start_time", request.start_time).map_err(Refusal::from)?;
     let end = decode_time("end_time", request.end_time).map_err(Refusal::from)?;
     if start.zip(end).is_some_and(|(start, end)| start > end) {
@@ -100,6 +122,7 @@ pub async fn history(api: &Api, mut request: proto::ListHistoryRequest) -> Resul
             start.is_none_or(|start| start <= event.time)
                 && end.is_none_or(|end| event.time < end)
                 && filter.matches_event(event)
+                && scope.sees_event(event)
         });
         let position = |last: &proto::Event| Position { event: last.revision, ..Position::default() };
         let (events, next_page_token) = pager.fill(events.map(|event| event.encode()), last, position);

@@ -7,7 +7,7 @@ mod paging;
 mod status;
 mod watch;
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use cidrd::{
     AdoptRequest, AllocateRequest, CreatePoolRequest, ReleaseRequest, UpdatePoolRequest,
@@ -15,10 +15,12 @@ use cidrd::{
     wire::{Encode, decode_precondition, decode_space},
 };
 use futures::stream::BoxStream;
-use tonic::{Request, Response, Status, Streaming, transport::server::UdsConnectInfo};
+use tokio::sync::Semaphore;
+use tonic::{Request, Response, Status, Streaming};
 
 pub use self::guard::Guarded;
 use crate::{
+    access::{Access, Role, Scope, Unknown},
     engine::{Engine, Unavailable},
     ledger::{Call, Ledger, Refusal, limits},
 };
@@ -32,12 +34,13 @@ pub type EngineSlot = tokio::sync::watch::Receiver<Option<Engine>>;
 
 pub struct Api {
     slot: EngineSlot,
-    streams: std::sync::Arc<tokio::sync::Semaphore>,
+    access: Access,
+    streams: Arc<Semaphore>,
 }
 
 impl Api {
-    pub fn new(slot: EngineSlot) -> Self {
-        Self { slot, streams: tokio::sync::Semaphore::new(guard::STREAMS).into() }
+    pub fn new(slot: EngineSlot, access: Access) -> Self {
+        Self { slot, access, streams: Semaphore::new(guard::STREAMS).into() }
     }
 
     fn engine(&self) -> Result<Engine, Unavailable> {
@@ -54,24 +57,25 @@ impl Api {
         Ok(self.engine()?.run(with_epoch).await??)
     }
 
+    /// Runs a change in a space on a caller's behalf.
     async fn change<T: Send + 'static>(
         &self,
-        caller: String,
-        validate_only: bool,
-        command: impl FnOnce(&mut Ledger, &Call) -> Result<T, Refusal> + Send + 'static,
+        (scope, space, validate_only): (Arc<Scope>, String, bool),
+        command: impl FnOnce(&mut Ledger, &Call, &Scope) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<(T, String), Status> {
-        self.run(move |ledger, now| command(ledger, &Call { now, caller, validate_only })).await
+        let change = move |ledger: &mut Ledger, now| {
+            let call = Call { now, caller: scope.name.clone(), validate_only };
+            command(ledger, &call, &scope).map_err(|refusal| scope.redact(ledger, &space, refusal))
+        };
+        self.run(change).await
     }
 }
 
-/// Who is calling, as history records it, and what they sent.
-fn open<T>(request: Request<T>) -> (String, T) {
-    let unix_user = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
-    let caller = match unix_user {
-        Some(user) => format!("unix:uid={}", user.uid()),
-        None => cidrd::wire::string(request.remote_addr().map(|address| address.ip().to_canonical())),
-    };
-    (caller, request.into_inner())
+/// Who is calling and what they sent. There is no other way to a message, so no RPC can forget its role.
+fn open<T>(request: Request<T>, role: Role) -> Result<(Arc<Scope>, T), Status> {
+    let scope = request.extensions().get::<Arc<Scope>>().cloned().ok_or(Unknown::Anonymous)?;
+    scope.check_role(role)?;
+    Ok((scope, request.into_inner()))
 }
 
 /// Parses a request and checks it against the limits.
@@ -83,20 +87,26 @@ where
     check(&request).map(|()| request)
 }
 
+fn pool_named(scope: &Scope, space: &str, name: &str) -> Result<(String, String), Refusal> {
+    let (space, name) = (decode_space(space), name.trim().to_owned());
+    limits::pool_name(&space, &name).and_then(|()| scope.check_pool(&space, &name)).map(|()| (space, name))
+}
+
 #[tonic::async_trait]
 impl IpamService for Api {
     async fn create_pool(&self, request: Request<proto::CreatePoolRequest>) -> Reply<proto::CreatePoolResponse> {
-        let (caller, message) = open(request);
+        let (scope, message) = open(request, Role::Admin)?;
         let dry = message.validate_only;
         let request = parse(message, |request: &CreatePoolRequest| limits::pool(&request.spec))?;
-        let (saved, epoch) = self.change(caller, dry, |ledger, call| ledger.create_pool(call, request)).await?;
+        scope.check_pool_and_parent(&request.spec)?;
+        let on = (scope, request.spec.space.clone(), dry);
+        let (saved, epoch) = self.change(on, |ledger, call, _| ledger.create_pool(call, request)).await?;
         Ok(proto::CreatePoolResponse { pool: Some(saved.pool.encode()), warnings: saved.warnings, epoch }.into())
     }
 
     async fn get_pool(&self, request: Request<proto::GetPoolRequest>) -> Reply<proto::GetPoolResponse> {
-        let (_, message) = open(request);
-        let (space, name) = (decode_space(&message.space), message.name.trim().to_owned());
-        limits::pool_name(&space, &name)?;
+        let (scope, message) = open(request, Role::Reader)?;
+        let (space, name) = pool_named(&scope, &message.space, &message.name)?;
         let wanted = if message.list_cooling_blocks { COOLING_BLOCKS_LISTED } else { 0 };
         let read = move |ledger: &mut Ledger, _| {
             Ok((ledger.get_pool(&space, &name)?, ledger.cooling_in(&space, &name, wanted)?))
@@ -107,49 +117,79 @@ impl IpamService for Api {
     }
 
     async fn list_pools(&self, request: Request<proto::ListPoolsRequest>) -> Reply<proto::ListPoolsResponse> {
-        lists::pools(self, request.into_inner()).await.map(Response::new)
+        lists::pools(self, open(request, Role::Reader)?).await.map(Response::new)
     }
 
     async fn update_pool(&self, request: Request<proto::UpdatePoolRequest>) -> Reply<proto::UpdatePoolResponse> {
-        let (caller, message) = open(request);
+        let (scope, message) = open(request, Role::Admin)?;
         let dry = message.validate_only;
         let request = parse(message, |request: &UpdatePoolRequest| limits::pool(&request.spec))?;
-        let (saved, epoch) = self.change(caller, dry, |ledger, call| ledger.update_pool(call, request)).await?;
+        let (space, name) = pool_named(&scope, &request.spec.space, &request.spec.name)?;
+        let update = move |ledger: &mut Ledger, call: &Call, scope: &Scope| {
+            if !scope.is_unbounded() && request.fields.contains(&cidrd::PoolField::Ranges) {
+                // A child that grows takes from its parent.
+                let current = ledger.get_pool(&request.spec.space, &name)?.spec;
+                if !request.spec.ranges.iter().all(|&range| current.ranges.iter().any(|had| had.contains(range))) {
+                    scope.check_pool_and_parent(&current)?;
+                }
+            }
+            ledger.update_pool(call, request)
+        };
+        let (saved, epoch) = self.change((scope, space, dry), update).await?;
         Ok(proto::UpdatePoolResponse { pool: Some(saved.pool.encode()), warnings: saved.warnings, epoch }.into())
     }
 
     async fn delete_pool(&self, request: Request<proto::DeletePoolRequest>) -> Reply<proto::DeletePoolResponse> {
-        let (caller, message) = open(request);
-        let (space, name) = (decode_space(&message.space), message.name.trim().to_owned());
-        limits::pool_name(&space, &name)?;
+        let (scope, message) = open(request, Role::Admin)?;
+        let (space, name) = pool_named(&scope, &message.space, &message.name)?;
         let revision = decode_precondition(message.revision, &message.epoch);
-        let delete = move |ledger: &mut Ledger, call: &Call| ledger.delete_pool(call, &space, &name, revision.as_ref());
-        let ((), epoch) = self.change(caller, message.validate_only, delete).await?;
+        let on = (scope, space.clone(), message.validate_only);
+        let ((), epoch) =
+            self.change(on, move |ledger, call, _| ledger.delete_pool(call, &space, &name, revision.as_ref())).await?;
         Ok(proto::DeletePoolResponse { epoch }.into())
     }
 
     async fn allocate(&self, request: Request<proto::AllocateRequest>) -> Reply<proto::AllocateResponse> {
-        let (caller, message) = open(request);
+        let (scope, message) = open(request, Role::Allocator)?;
         let dry = message.validate_only;
         let request: AllocateRequest = parse(message, limits::allocate)?;
-        let (allocation, epoch) = self.change(caller, dry, move |ledger, call| ledger.allocate(call, &request)).await?;
+        let named = request.blocks.iter().map(|block| &block.pool).chain([&request.pool, &request.fallback_pool]);
+        named.flatten().try_for_each(|pool| scope.check_pool(&request.space, pool))?;
+        let on = (scope, request.space.clone(), dry);
+        let allocate = move |ledger: &mut Ledger, call: &Call, scope: &Scope| {
+            scope.check_owner(ledger, &request.space, &request.owner)?;
+            ledger.allocate(call, &request, &|pool| scope.has_pool(&request.space, pool))
+        };
+        let (allocation, epoch) = self.change(on, allocate).await?;
         Ok(proto::AllocateResponse { allocation: Some(allocation.encode()), epoch }.into())
     }
 
     async fn adopt(&self, request: Request<proto::AdoptRequest>) -> Reply<proto::AdoptResponse> {
-        let (caller, message) = open(request);
+        let (scope, message) = open(request, Role::Allocator)?;
         let dry = message.validate_only;
         let request: AdoptRequest = parse(message, limits::adopt)?;
-        let (adopted, _) = self.change(caller, dry, move |ledger, call| ledger.adopt(call, &request)).await?;
-        Ok(adopted.encode().into())
+        let on = (scope, request.space.clone(), dry);
+        let adopt = move |ledger: &mut Ledger, call: &Call, scope: &Scope| {
+            scope.check_owner(ledger, &request.space, &request.owner)?;
+            let mut adopted = ledger.adopt(call, &request)?;
+            let withheld =
+                adopted.conflicts.iter_mut().filter(|it| !scope.sees_holder(ledger, &request.space, &it.owner));
+            withheld.for_each(|conflict| conflict.owner.clear());
+            Ok(adopted)
+        };
+        Ok(self.change(on, adopt).await?.0.encode().into())
     }
 
     async fn release(&self, request: Request<proto::ReleaseRequest>) -> Reply<proto::ReleaseResponse> {
-        let (caller, message) = open(request);
+        let (scope, message) = open(request, Role::Allocator)?;
         let dry = message.validate_only;
         let request = ReleaseRequest::from(message);
         limits::release(&request)?;
-        let (outcome, epoch) = self.change(caller, dry, move |ledger, call| Ok(ledger.release(call, &request))).await?;
+        let on = (scope, request.space.clone(), dry);
+        let release = move |ledger: &mut Ledger, call: &Call, scope: &Scope| {
+            scope.check_owner(ledger, &request.space, &request.owner).map(|()| ledger.release(call, &request))
+        };
+        let (outcome, epoch) = self.change(on, release).await?;
         Ok(proto::ReleaseResponse { epoch, ..outcome.encode() }.into())
     }
 
@@ -157,10 +197,13 @@ impl IpamService for Api {
         &self,
         request: Request<proto::GetAllocationRequest>,
     ) -> Reply<proto::GetAllocationResponse> {
-        let (_, message) = open(request);
+        let (scope, message) = open(request, Role::Reader)?;
         let (space, owner) = (decode_space(&message.space), message.owner.trim().to_owned());
         limits::owner(&space, &owner, None)?;
-        let (allocation, epoch) = self.run(move |ledger, _| ledger.get_allocation(&space, &owner)).await?;
+        let read = move |ledger: &mut Ledger, _| {
+            scope.check_owner(ledger, &space, &owner).and_then(|()| ledger.get_allocation(&space, &owner))
+        };
+        let (allocation, epoch) = self.run(read).await?;
         Ok(proto::GetAllocationResponse { allocation: Some(allocation.encode()), epoch }.into())
     }
 
@@ -168,31 +211,33 @@ impl IpamService for Api {
         &self,
         request: Request<proto::ListAllocationsRequest>,
     ) -> Reply<proto::ListAllocationsResponse> {
-        lists::allocations(self, request.into_inner()).await.map(Response::new)
+        lists::allocations(self, open(request, Role::Reader)?).await.map(Response::new)
     }
 
     async fn lookup(&self, request: Request<proto::LookupRequest>) -> Reply<proto::LookupResponse> {
-        lists::lookup(self, request.into_inner()).await.map(Response::new)
+        lists::lookup(self, open(request, Role::Reader)?).await.map(Response::new)
     }
 
     type WatchStream = BoxStream<'static, Result<proto::WatchResponse, Status>>;
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
-        watch::start(self, request.into_inner()).await.map(Response::new)
+        watch::start(self, open(request, Role::Reader)?).await.map(Response::new)
     }
 
     async fn list_history(&self, request: Request<proto::ListHistoryRequest>) -> Reply<proto::ListHistoryResponse> {
-        lists::history(self, request.into_inner()).await.map(Response::new)
+        lists::history(self, open(request, Role::Reader)?).await.map(Response::new)
     }
 
     type ExportStream = BoxStream<'static, Result<proto::ExportResponse, Status>>;
 
-    async fn export(&self, _: Request<proto::ExportRequest>) -> Reply<Self::ExportStream> {
-        backup::export(self).await.map(Response::new)
+    async fn export(&self, request: Request<proto::ExportRequest>) -> Reply<Self::ExportStream> {
+        backup::export(self, open(request, Role::Reader)?.0).await.map(Response::new)
     }
 
     async fn import(&self, request: Request<Streaming<proto::ImportRequest>>) -> Reply<proto::ImportResponse> {
-        backup::import(self, request.into_inner()).await.map(Response::new)
+        let (scope, messages) = open(request, Role::Admin)?;
+        scope.check(scope.is_unbounded(), || "import, which needs an admin with no bounds".into())?;
+        backup::import(self, messages).await.map(Response::new)
     }
 }
 

@@ -33,6 +33,7 @@ impl From<Refusal> for Status {
             Refusal::OverLimit { field, limit, .. } => {
                 (InvalidArgument, Reason::LimitExceeded, vec![("field", field.into()), ("limit", limit.to_string())])
             }
+            Refusal::Denied(_) => (Code::PermissionDenied, Reason::PermissionDenied, vec![]),
             Refusal::PoolNotFound { pool, .. } => (NotFound, Reason::PoolNotFound, vec![("pool", pool)]),
             Refusal::AllocationNotFound { .. } => (NotFound, Reason::AllocationNotFound, vec![]),
             Refusal::PoolExists { pool, .. } => (AlreadyExists, Reason::PoolExists, vec![("pool", pool)]),
@@ -60,7 +61,9 @@ impl From<Refusal> for Status {
             Refusal::PoolPaused { pool } => (FailedPrecondition, Reason::PoolPaused, vec![("pool", pool)]),
             Refusal::PoolMismatch { pool, .. } => (FailedPrecondition, Reason::PoolMismatch, vec![("pool", pool)]),
             Refusal::NoMatchingPool { .. } => (FailedPrecondition, Reason::NoMatchingPool, vec![]),
-            Refusal::BlockUnavailable { .. } => (FailedPrecondition, Reason::BlockUnavailable, vec![]),
+            Refusal::BlockUnavailable { .. } | Refusal::BlockDelegated { .. } => {
+                (FailedPrecondition, Reason::BlockUnavailable, vec![])
+            }
             Refusal::RevisionUnavailable { .. } => (OutOfRange, Reason::RevisionUnavailable, vec![]),
             Refusal::HistoryUnavailable { oldest, .. } => (
                 OutOfRange,
@@ -87,5 +90,11 @@ impl From<Unavailable> for Status {
 impl From<BackupError> for Status {
     fn from(error: BackupError) -> Self {
         status(Code::InvalidArgument, Reason::InvalidBackup, format!("{error}; nothing was imported"), vec![])
+    }
+}
+
+impl From<crate::access::Unknown> for Status {
+    fn from(unknown: crate::access::Unknown) -> Self {
+        status(Code::Unauthenticated, Reason::Unauthenticated, unknown, vec![])
     }
 }

@@ -1,6 +1,6 @@
 //! Watch. A watcher is only a position in the committed log, so a slow one costs the writer nothing.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use cidrd::{Filter, Revision, proto, wire::Encode};
 use futures::{StreamExt, stream, stream::BoxStream};
@@ -11,7 +11,11 @@ use tokio::{
 use tonic::Status;
 
 use super::{Api, EngineSlot, lists::parse_filter, paging::take_bounded};
-use crate::{engine::Unavailable, ledger::Log};
+use crate::{
+    access::{PolicyChanges, Scope},
+    engine::Unavailable,
+    ledger::Log,
+};
 
 /// The most events that one step looks at.
 const STEP: usize = 1024;
@@ -24,6 +28,9 @@ const PACE: Duration = Duration::from_millis(20);
 struct Watcher {
     log: watch::Receiver<Log>,
     slot: EngineSlot,
+    scope: Arc<Scope>,
+    /// A change ends the watch, so that its caller resumes under its new scope, or not at all.
+    callers: PolicyChanges,
     filter: Filter,
     position: Revision,
     /// When the last message was sent, and up to which revision.
@@ -33,9 +40,10 @@ struct Watcher {
 
 pub async fn start(
     api: &Api,
-    request: proto::WatchRequest,
+    (scope, request): (Arc<Scope>, proto::WatchRequest),
 ) -> Result<BoxStream<'static, Result<proto::WatchResponse, Status>>, Status> {
-    let filter = parse_filter(&request)?;
+    let filter = parse_filter(&scope, &request)?;
+    let callers = api.access.changes();
     let _place = api.streams.clone().try_acquire_owned().map_err(|_| Unavailable::Overloaded)?;
     let mut slot = api.slot.clone();
     let log = slot.borrow_and_update().as_ref().ok_or(Unavailable::NotServing)?.log();
@@ -47,13 +55,16 @@ pub async fn start(
             ledger.log().after(&after).map(|_| current.with_number(after.number()))
         })
         .await?;
-    let watcher = Watcher { log, slot, filter, position, told: None, _place };
+    let watcher = Watcher { log, slot, scope, callers, filter, position, told: None, _place };
     Ok(stream::try_unfold(watcher, |mut watcher| async move { Ok(Some((watcher.next().await?, watcher))) }).boxed())
 }
 
 impl Watcher {
     async fn next(&mut self) -> Result<proto::WatchResponse, Status> {
         loop {
+            if self.callers.has_changed().unwrap_or(true) {
+                return Err(Unavailable::NotServing.into());
+            }
             let (events, caught_up) = self.step()?;
             let revision = self.position.number();
             let progress_due = self.told.filter(|&(_, told)| told < revision).map(|(at, _)| at + PROGRESS);
@@ -68,6 +79,7 @@ impl Watcher {
             tokio::time::sleep(PACE).await;
             tokio::select! {
                 changed = self.log.changed() => changed.map_err(|_| Unavailable::NotServing)?,
+                _ = self.callers.changed() => return Err(Unavailable::NotServing.into()),
                 _ = self.slot.changed() => return Err(Unavailable::NotServing.into()),
                 () = sleep_until(progress_due.unwrap_or_else(Instant::now)), if progress_due.is_some() => {}
             }
@@ -78,7 +90,9 @@ impl Watcher {
     fn step(&mut self) -> Result<(Vec<proto::Event>, bool), Status> {
         let log = self.log.borrow_and_update().clone();
         let unseen = log.after(&self.position)?.take(STEP).inspect(|event| self.position = event.revision.clone());
-        let mut matching = unseen.filter(|event| self.filter.matches_event(event)).map(|event| event.encode());
+        let mut matching = unseen
+            .filter(|event| self.filter.matches_event(event) && self.scope.sees_event(event))
+            .map(|event| event.encode());
         let events = take_bounded(&mut matching, STEP);
         drop(matching);
         Ok((events, self.position == *log.revision()))

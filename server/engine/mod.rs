@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     ledger::{Ledger, Log, Refusal, Retention},
+    metrics::METRICS,
     store::{Archive, StoreError},
 };
 
@@ -123,7 +124,13 @@ impl Writer {
     }
 
     fn commit(&mut self) -> Result<(), StoreError> {
-        self.archive.commit(self.ledger.take_writes())?;
+        let (writes, started) = (self.ledger.take_writes(), std::time::Instant::now());
+        let count = writes.len();
+        self.archive.commit(writes)?;
+        if count > 0 {
+            METRICS.commit_seconds.observe(started.elapsed().as_secs_f64());
+            METRICS.commit_commands.observe(count as f64);
+        }
         let committed = self.ledger.log();
         if self.log.borrow().revision() != committed.revision() {
             self.log.send_replace(committed.clone());

@@ -17,11 +17,17 @@ pub struct Chooser<'a> {
     request: &'a AllocateRequest,
     last_held: Option<&'a Allocation>,
     avoid: CidrIndex<()>,
+    may_choose: &'a dyn Fn(&str) -> bool,
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(space: &'a Space, request: &'a AllocateRequest, last_held: Option<&'a Allocation>) -> Self {
-        Self { space, request, last_held, avoid: request.avoid.iter().map(|&cidr| (cidr, ())).collect() }
+    pub fn new(
+        space: &'a Space,
+        request: &'a AllocateRequest,
+        last_held: Option<&'a Allocation>,
+        may_choose: &'a dyn Fn(&str) -> bool,
+    ) -> Self {
+        Self { may_choose, space, request, last_held, avoid: request.avoid.iter().map(|&cidr| (cidr, ())).collect() }
     }
 
     /// Every block of the request, or a refusal. The blocks are of different families, so they cannot collide.
@@ -66,6 +72,7 @@ impl<'a> Chooser<'a> {
         }
         let selects = |spec: &PoolSpec| {
             spec.auto_select
+                && (self.may_choose)(&spec.name)
                 && !spec.draining
                 && self.request.match_kind.is_none_or(|kind| kind == spec.kind)
                 && spec.selector.matches(&self.request.match_labels)
@@ -131,6 +138,12 @@ impl<'a> Chooser<'a> {
         if let Some((block, holder)) = self.space.held().overlapping(cidr).next() {
             return Err(Refusal::BlockTaken { cidr, block, holder: holder.to_string() });
         }
+        let mut delegations = self.space.delegations(&state.spec().name);
+        if state.grantable.containing(cidr).is_none()
+            && let Some((_, child)) = delegations.find(|(range, _)| range.overlaps(cidr))
+        {
+            return Err(Refusal::BlockDelegated { cidr, child: child.spec().name.clone() });
+        }
         let mut cooling = self.space.cooling().overlapping(cidr);
         let why = if state.grantable.containing(cidr).is_none() {
             self.why_not_grantable(state.spec(), cidr)
@@ -152,8 +165,6 @@ impl<'a> Chooser<'a> {
             format!("overlaps the exclusion {span}")
         } else if spec.reserved_addresses().any(|address| cidr.contains(address.into())) {
             "is a network, broadcast or gateway address".into()
-        } else if let Some((_, child)) = self.space.delegations(&spec.name).find(|(range, _)| range.overlaps(cidr)) {
-            format!("overlaps the child pool {:?}", child.spec().name)
         } else {
             "is in a draining range".into()
         }

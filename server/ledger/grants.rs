@@ -26,14 +26,21 @@ impl Ledger {
         self.held_by(space, owner).ok_or_else(not_found)
     }
 
-    pub fn allocate(&mut self, call: &Call, request: &AllocateRequest) -> Result<Arc<Allocation>, Refusal> {
+    /// `may_choose` limits the pools that are selected for a request that names none.
+    pub fn allocate(
+        &mut self,
+        call: &Call,
+        request: &AllocateRequest,
+        may_choose: &dyn Fn(&str) -> bool,
+    ) -> Result<Arc<Allocation>, Refusal> {
         let AllocateRequest { space, owner, uid, labels, .. } = request;
         let claim = Claim { space, owner, uid, labels, revision: request.revision.as_ref() };
         let Some(held) = self.held_by(space, owner) else {
             claim.check(None)?;
             let empty = Space::default();
             let last_held = self.departures.last_held(space, owner);
-            let choices = Chooser::new(self.spaces.get(space).unwrap_or(&empty), request, last_held).choose()?;
+            let choices =
+                Chooser::new(self.spaces.get(space).unwrap_or(&empty), request, last_held, may_choose).choose()?;
             let allocation = self.draft(call, &claim, None, choices.iter().map(|choice| choice.cidr));
             let cursors = choices.into_iter().filter_map(|choice| choice.cursor).collect();
             return Ok(self.grant(call, EventKind::Allocated, None, allocation, cursors));

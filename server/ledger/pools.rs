@@ -66,9 +66,8 @@ impl Ledger {
             |range: Cidr| spec.draining || spec.draining_ranges.iter().any(|draining| draining.contains(range));
         let open_child =
             space.delegations(&spec.name).find(|(range, child)| is_draining(*range) && !child.spec().draining);
-        let warning = open_child.map(|(range, child)| {
-            format!("child pool {:?} goes on granting from {range}; drain it too", child.spec().name)
-        });
+        let warning =
+            open_child.map(|(range, _)| format!("the child pool with {range} goes on granting; drain it too"));
         let mut saved = self.save_pool(call, Some(state.pool.clone()), spec, Vec::new());
         saved.warnings.extend(warning);
         Ok(saved)

@@ -15,6 +15,9 @@ pub enum Refusal {
     #[error("{field}: {actual} {unit} is over the limit of {limit}")]
     OverLimit { field: &'static str, actual: usize, limit: usize, unit: &'static str },
 
+    #[error(transparent)]
+    Denied(#[from] crate::access::Denied),
+
     #[error("there is no pool {pool:?} in space {space:?}; create it, or check the name and the space")]
     PoolNotFound { space: String, pool: String },
     #[error("{owner:?} holds nothing in space {space:?}")]
@@ -70,6 +73,8 @@ pub enum Refusal {
     NoMatchingPool { space: String, wanted: String },
     #[error("{cidr} cannot be granted: it {why}; ask for another block, or adopt it if it is already in use")]
     BlockUnavailable { cidr: Cidr, why: String },
+    #[error("{cidr} cannot be granted: it overlaps the child pool {child:?}; ask that pool, or for another block")]
+    BlockDelegated { cidr: Cidr, child: String },
 
     #[error("revision {revision} {why}; list again, and continue from that list")]
     RevisionUnavailable { revision: u64, why: String },

@@ -88,6 +88,13 @@ impl Ledger {
         }))
     }
 
+    /// By space and family, where there are blocks in no pool.
+    pub fn conflicts_outside_pools(&self) -> Vec<(String, cidrd::Family, u64)> {
+        let each = self.spaces.iter().flat_map(|space| cidrd::Family::ALL.iter().map(move |&family| (space, family)));
+        each.filter_map(|((name, space), family)| Some((name.clone(), family, space.conflicts_outside_pools(family)?)))
+            .collect()
+    }
+
     fn spaces_named(&self, name: Option<&str>) -> impl Iterator<Item = (&String, &Space)> {
         let bound = name.map_or(Bound::Unbounded, Bound::Included);
         self.spaces.range::<str, _>((bound, bound))
@@ -125,6 +132,12 @@ impl Snapshot {
                 .take_while(move |(owner, _)| owner.starts_with(prefix))
         });
         candidates.map(|(_, allocation)| &**allocation).filter(|allocation| filter.matches(allocation))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Allocation) -> bool) {
+        for allocations in self.spaces.values_mut() {
+            *allocations = std::mem::take(allocations).into_iter().filter(|(_, allocation)| keep(allocation)).collect();
+        }
     }
 
     pub fn into_allocations(self) -> impl Iterator<Item = Arc<Allocation>> {

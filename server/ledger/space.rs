@@ -25,7 +25,8 @@ pub struct Space {
     ranges: CidrIndex<String>,
     /// Every allocation's blocks, with its owner.
     held: CidrIndex<Arc<str>>,
-    tallies: HashMap<(String, Family), Tally>,
+    /// By pool, or `None` for the blocks in no pool.
+    tallies: HashMap<(Option<String>, Family), Tally>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -87,13 +88,17 @@ impl Space {
         inside.filter(move |(_, state)| state.spec().parent.as_deref() == Some(name))
     }
 
+    pub fn conflicts_outside_pools(&self, family: Family) -> Option<u64> {
+        self.tallies.get(&(None, family)).map(|tally| tally.conflicts)
+    }
+
     /// A pool with its usage.
     pub fn report(&self, state: &PoolState) -> Pool {
         let spec = state.spec();
         let mut pool = Pool::clone(&state.pool);
         pool.usage = state.room().collect();
         for usage in &mut pool.usage {
-            let tally = self.tallies.get(&(spec.name.clone(), usage.family)).copied().unwrap_or_default();
+            let tally = self.tallies.get(&(Some(spec.name.clone()), usage.family)).copied().unwrap_or_default();
             (usage.held, usage.conflicts) = (tally.held, tally.conflicts);
             let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
             let cooling = ranges.flat_map(|&range| self.cooling.overlapping(range));
@@ -249,7 +254,7 @@ impl Space {
         };
         for (allocation, step) in [(&after, 1), (&before, -1)] {
             for block in allocation.iter().flat_map(|allocation| &allocation.blocks) {
-                let Some(key) = block.pool.clone().map(|pool| (pool, block.cidr.family())) else { continue };
+                let key = (block.pool.clone(), block.cidr.family());
                 let tally = self.tallies.entry(key.clone()).or_default();
                 tally.held = tally.held.saturating_add_signed(step);
                 tally.conflicts = tally.conflicts.saturating_add_signed(step * i64::from(block.conflict));

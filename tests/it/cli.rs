@@ -45,7 +45,7 @@ async fn a_child_pool_is_carved_by_cidr_or_size_and_returned() {
     );
     server.ctl("pool create twin 10.0.128.0/20 --parent pods").fails(4, &["\"team\""]);
     server.ctl("allocate b --pool pods --cidr 10.0.128.0/24").fails(6, &["child pool \"team\""]);
-    assert_mentions(server.ctl("pool drain pods --dry-run").stderr, &["\"team\" goes on granting"]);
+    assert_mentions(server.ctl("pool drain pods --dry-run").stderr, &["10.0.128.0/17 goes on granting"]);
     server.ctl("release a").ok();
     server.ctl("pool delete pods").fails(6, &["delete the child first"]);
     server.ctl("pool delete team").ok();

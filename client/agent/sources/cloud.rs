@@ -98,10 +98,11 @@ pub fn is_lacking(context: &Context<'_>, node: &Node, held: &Allocation) -> bool
 
 /// A cloud can give a range to a new instance before the old one's Node is deleted.
 fn check_unheld(adopted: &Adopted) -> Result<(), Problem> {
-    match adopted.conflicts.iter().find(|conflict| conflict.owner.starts_with("node/")) {
+    match adopted.conflicts.iter().find(|conflict| conflict.owner.is_empty() || conflict.owner.starts_with("node/")) {
         Some(conflict) => Err(Problem::Cloud(format!(
             "the cloud's block overlaps {}, which {} holds; waiting for that Node to be deleted",
-            conflict.cidr, conflict.owner
+            conflict.cidr,
+            if conflict.owner.is_empty() { "someone out of scope" } else { &conflict.owner }
         ))),
         None => Ok(()),
     }

@@ -162,7 +162,8 @@ fn step(dice: &mut Dice, ledger: &mut Ledger, model: &mut Model, call: &Call) ->
         6..14 => {
             let request = dice.request();
             let held = model.held.get(&request.owner).cloned();
-            let outcome = ledger.allocate(call, &request).map(|allocation| Vec::from_iter(allocation.cidrs()));
+            let outcome =
+                ledger.allocate(call, &request, &|_| true).map(|allocation| Vec::from_iter(allocation.cidrs()));
             match held {
                 Some(held) => assert!(outcome == Ok(held) || matches!(outcome, Err(Refusal::OwnerConflict { .. }))),
                 None => {

@@ -1,0 +1,145 @@
+//! The agent's Prometheus metrics and readiness.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        LazyLock, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use cidrd::{
+    Cidr,
+    monitoring::{Monitored, register},
+};
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use crate::{context::Context, settings::Settings};
+
+type ByRange<M> = Family<[(&'static str, String); 1], M>;
+
+pub struct Metrics {
+    is_ready: AtomicBool,
+    waiting: Gauge,
+    assignment_seconds: Histogram,
+    // kube-controller-manager's series.
+    allocations: ByRange<Counter>,
+    releases: ByRange<Counter>,
+    usage: ByRange<Gauge<f64, AtomicU64>>,
+    most: ByRange<Gauge<f64, AtomicU64>>,
+    tries: Family<[(&'static str, String); 1], Histogram, fn() -> Histogram>,
+}
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
+    is_ready: false.into(),
+    waiting: Gauge::default(),
+    assignment_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 18)),
+    allocations: Family::default(),
+    releases: Family::default(),
+    usage: Family::default(),
+    most: Family::default(),
+    tries: Family::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 5.0, 5))),
+});
+
+#[derive(Clone)]
+pub struct Monitor {
+    pub with_controller_manager_series: bool,
+}
+
+impl Monitored for Monitor {
+    fn is_ready(&self) -> bool {
+        METRICS.is_ready.load(Ordering::Relaxed)
+    }
+
+    async fn metrics(&self) -> &'static Registry {
+        static REGISTRY: OnceLock<Registry> = OnceLock::new();
+        REGISTRY.get_or_init(|| {
+            let (mut registry, it) = (Registry::default(), &*METRICS);
+            let own = registry.sub_registry_with_prefix("cidrd_agent");
+            register(own, "waiting_nodes", "Nodes without a pod range", it.waiting.clone());
+            register(
+                own,
+                "assignment_duration_seconds",
+                "From first seeing a Node to giving it a pod range",
+                it.assignment_seconds.clone(),
+            );
+            if self.with_controller_manager_series {
+                let theirs = registry.sub_registry_with_prefix("node_ipam_controller");
+                register(theirs, "cidrset_cidrs_allocations", "Blocks given to Nodes", it.allocations.clone());
+                register(theirs, "cidrset_cidrs_releases", "Blocks released", it.releases.clone());
+                register(theirs, "cidrset_usage_cidrs", "The share of the range that is taken", it.usage.clone());
+                // Misspelt there too.
+                register(theirs, "cirdset_max_cidrs", "Blocks in the range", it.most.clone());
+                register(
+                    theirs,
+                    "cidrset_allocation_tries_per_request",
+                    "Taken blocks passed over: always none",
+                    it.tries.clone(),
+                );
+            }
+            registry
+        })
+    }
+}
+
+fn label(range: Cidr) -> [(&'static str, String); 1] {
+    [("clusterCIDR", range.to_string())]
+}
+
+fn ranges_of(settings: &Settings, blocks: impl Iterator<Item = Cidr>) -> impl Iterator<Item = Cidr> {
+    blocks.filter_map(|block| settings.cluster_range(block.family()).filter(|range| range.contains(block)))
+}
+
+impl Metrics {
+    /// Ready means serving Nodes, or standing by while another agent does.
+    pub fn set_ready(&self, is_ready: bool) {
+        self.is_ready.store(is_ready, Ordering::Relaxed);
+    }
+
+    pub fn stand_by(&self) {
+        self.set_ready(true);
+        self.waiting.set(0);
+    }
+
+    pub fn assigned(&self, settings: &Settings, blocks: &[Cidr], waited: Option<Duration>) {
+        waited.inspect(|waited| self.assignment_seconds.observe(waited.as_secs_f64()));
+        for range in ranges_of(settings, blocks.iter().copied()) {
+            self.allocations.get_or_create(&label(range)).inc();
+            self.tries.get_or_create(&label(range)).observe(0.0);
+        }
+    }
+
+    pub fn released(&self, settings: &Settings, blocks: impl Iterator<Item = Cidr>) {
+        for range in ranges_of(settings, blocks) {
+            self.releases.get_or_create(&label(range)).inc();
+        }
+    }
+
+    /// Counts from the Nodes alone, so that the figures hold while the server is away.
+    pub async fn keep_current(&self, context: &Context<'_>, is_wanted: bool) -> Infallible {
+        if !is_wanted {
+            return std::future::pending().await;
+        }
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let nodes = context.nodes.borrow();
+            self.waiting.set(nodes.iter().filter(|node| node.blocks.is_empty() && !node.is_terminating).count() as i64);
+            for &range in &context.settings.cluster_ranges {
+                let (taken, total) =
+                    nodes.usage(range, context.settings.managed_mask_size(range.family()), &context.service_ranges());
+                self.usage.get_or_create(&label(range)).set(taken.to_f64() / total.to_f64());
+                self.most.get_or_create(&label(range)).set(total.to_f64());
+                drop((self.allocations.get_or_create(&label(range)), self.releases.get_or_create(&label(range))));
+            }
+        }
+    }
+}

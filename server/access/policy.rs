@@ -1,0 +1,157 @@
+//! The access file: the callers, and how each is recognised.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::{Context, anyhow, ensure};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use x509_parser::{extensions::GeneralName, parse_x509_certificate};
+
+use super::{Role, Scope};
+use crate::{connection::Peer, ledger::limits};
+
+const SHORTEST_TOKEN: usize = 16;
+const FORM: &str = "each of `callers` has name, role (reader, allocator or admin), token or certificate, \
+                    and optionally the lists spaces and pools, and owner_prefix";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unknown {
+    #[error("this server needs a bearer token or a client certificate")]
+    Anonymous,
+    #[error("the bearer token is not known")]
+    Token,
+    #[error("no caller in the access file has a name of this certificate")]
+    Certificate,
+    #[error("the client certificate has expired")]
+    Expired,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    callers: Vec<Declared>,
+}
+
+/// A bound that is there but empty is an error. Read as no bound, it would let the caller do everything.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Declared {
+    name: String,
+    role: Role,
+    token: Option<String>,
+    certificate: Option<String>,
+    #[serde(default, deserialize_with = "present")]
+    spaces: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "present")]
+    pools: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "present")]
+    owner_prefix: Option<String>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
+}
+
+struct Caller {
+    /// A digest, so that comparing takes the same time whatever the lengths.
+    token: Option<[u8; 32]>,
+    certificate: Option<String>,
+    scope: Arc<Scope>,
+}
+
+pub struct Policy(Vec<Caller>);
+
+impl Policy {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let parse = || {
+            // The parser's own message may quote the line, and so a token.
+            let file: File = serde_saphyr::from_str(&fs::read_to_string(path)?).map_err(|error| {
+                anyhow!(
+                    "{}: {FORM}",
+                    error.location().map_or("it is not valid".into(), |at| format!("line {} is not valid", at.line()))
+                )
+            })?;
+            let mut callers = Vec::<Caller>::new();
+            for (declared, number) in file.callers.into_iter().zip(1..) {
+                let caller = declared.checked().with_context(|| format!("caller {number}"))?;
+                let is_twin = |other: &Caller| {
+                    (caller.token.is_some() && caller.token == other.token)
+                        || (caller.certificate.is_some() && caller.certificate == other.certificate)
+                };
+                ensure!(!callers.iter().any(is_twin), "caller {number} has the token or certificate of an earlier one");
+                callers.push(caller);
+            }
+            Ok(Self(callers))
+        };
+        parse().with_context(|| format!("cannot use the access file {}", path.display()))
+    }
+
+    pub fn identify(&self, peer: &Peer, authorization: Option<&[u8]>) -> Result<Arc<Scope>, Unknown> {
+        let caller = match (authorization, &peer.certificate) {
+            (Some(header), _) => {
+                let (_, token) = header
+                    .split_at_checked(7)
+                    .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
+                    .ok_or(Unknown::Token)?;
+                let digest: [u8; 32] = Sha256::digest(token.trim_ascii()).into();
+                // Every token is compared, so that the time does not tell which one matched.
+                let matching =
+                    self.0.iter().filter(|caller| caller.token.is_some_and(|token| token.ct_eq(&digest).into()));
+                matching.fold(None, |found, caller| found.or(Some(caller))).ok_or(Unknown::Token)?
+            }
+            (None, Some(certificate)) => {
+                let names = names(certificate)?;
+                self.0
+                    .iter()
+                    .find(|caller| caller.certificate.as_ref().is_some_and(|name| names.contains(name)))
+                    .ok_or(Unknown::Certificate)?
+            }
+            (None, None) => return Err(Unknown::Anonymous),
+        };
+        Ok(caller.scope.clone())
+    }
+}
+
+/// A verified certificate's common name, DNS names and URIs. A connection can outlast it, so each call checks its dates.
+fn names(der: &[u8]) -> Result<Vec<String>, Unknown> {
+    let (_, certificate) = parse_x509_certificate(der).map_err(|_| Unknown::Certificate)?;
+    if !certificate.validity().is_valid() {
+        return Err(Unknown::Expired);
+    }
+    let alternative = certificate.subject_alternative_name().ok().flatten();
+    let alternative = alternative.iter().flat_map(|names| &names.value.general_names).filter_map(|name| match name {
+        GeneralName::DNSName(name) | GeneralName::URI(name) => Some(*name),
+        _ => None,
+    });
+    Ok(certificate
+        .subject()
+        .iter_common_name()
+        .filter_map(|name| name.as_str().ok())
+        .chain(alternative)
+        .map(str::to_owned)
+        .collect())
+}
+
+impl Declared {
+    fn checked(self) -> anyhow::Result<Caller> {
+        let Self { name, role, token, certificate, spaces, pools, owner_prefix } = self;
+        ensure!(
+            (1..=limits::NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
+            "its name must be one short line"
+        );
+        ensure!(token.is_some() || certificate.is_some(), "it needs a token or a certificate");
+        let is_usable =
+            |token: &String| token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            token.as_ref().is_none_or(is_usable),
+            "its token must be one word of {SHORTEST_TOKEN} or more ASCII characters"
+        );
+        let has_empty_bound = spaces.iter().chain(&pools).any(Vec::is_empty) || owner_prefix.as_deref() == Some("");
+        ensure!(!has_empty_bound, "its spaces, pools or owner_prefix is empty; leave the key out to set no bound");
+        let token = token.map(|token| Sha256::digest(token).into());
+        Ok(Caller { token, certificate, scope: Scope { name, role, spaces, pools, owner_prefix }.into() })
+    }
+}

@@ -1,0 +1,152 @@
+//! What one caller may see and change.
+
+use std::sync::Arc;
+
+use cidrd::{Allocation, Change, Event, Pool, PoolSpec};
+
+use crate::ledger::{Backup, Ledger, Refusal};
+
+/// Stands for a name that the caller may not see.
+const WITHHELD: &str = "(out of scope)";
+
+/// Each may do all that the one before it may.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Reader,
+    Allocator,
+    Admin,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("caller {caller:?} may not {what}; that is set in the server's access file")]
+pub struct Denied {
+    caller: String,
+    what: String,
+}
+
+/// A bound of `None` allows everything. A space or a pool that ends in "*" allows all that start so.
+#[derive(Debug)]
+pub struct Scope {
+    pub name: String,
+    pub(super) role: Role,
+    pub(super) spaces: Option<Vec<String>>,
+    pub(super) pools: Option<Vec<String>>,
+    pub(super) owner_prefix: Option<String>,
+}
+
+fn allows(bound: &Option<Vec<String>>, name: &str) -> bool {
+    let matches = |pattern: &String| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start));
+    bound.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
+}
+
+impl Scope {
+    pub fn unbounded(name: String) -> Self {
+        Self { name, role: Role::Admin, spaces: None, pools: None, owner_prefix: None }
+    }
+
+    pub fn is_unbounded(&self) -> bool {
+        self.spaces.is_none() && self.pools.is_none() && self.owner_prefix.is_none()
+    }
+
+    pub fn has_pool(&self, space: &str, pool: &str) -> bool {
+        allows(&self.spaces, space) && allows(&self.pools, pool)
+    }
+
+    pub fn sees_pool(&self, Pool { spec, .. }: &Pool) -> bool {
+        self.has_pool(&spec.space, &spec.name)
+    }
+
+    /// One's own owners are seen wherever their blocks are, since Adopt can put them anywhere.
+    pub fn sees(&self, allocation: &Allocation) -> bool {
+        let is_in_pools =
+            || allocation.blocks.iter().filter_map(|block| block.pool.as_ref()).any(|pool| allows(&self.pools, pool));
+        allows(&self.spaces, &allocation.space)
+            && match &self.owner_prefix {
+                Some(prefix) => allocation.owner.starts_with(prefix),
+                None => self.pools.is_none() || is_in_pools(),
+            }
+    }
+
+    pub fn sees_event(&self, event: &Event) -> bool {
+        event.allocation.iter().flat_map(Change::sides).any(|allocation| self.sees(allocation))
+            || event.pool.iter().flat_map(Change::sides).any(|pool| self.sees_pool(pool))
+    }
+
+    pub fn check(&self, is_allowed: bool, what: impl FnOnce() -> String) -> Result<(), Refusal> {
+        if is_allowed { Ok(()) } else { Err(Denied { caller: self.name.clone(), what: what() }.into()) }
+    }
+
+    pub fn check_role(&self, needed: Role) -> Result<(), Refusal> {
+        self.check(self.role >= needed, || format!("do this, which needs the role {needed:?}").to_lowercase())
+    }
+
+    pub fn check_space(&self, space: &str) -> Result<(), Refusal> {
+        self.check(allows(&self.spaces, space), || format!("use space {space:?}"))
+    }
+
+    pub fn check_pool(&self, space: &str, pool: &str) -> Result<(), Refusal> {
+        self.check_space(space)?;
+        self.check(allows(&self.pools, pool), || format!("use pool {pool:?}"))
+    }
+
+    /// Carving takes from the parent, so that must be in scope too.
+    pub fn check_pool_and_parent(&self, spec: &PoolSpec) -> Result<(), Refusal> {
+        [&spec.name].into_iter().chain(&spec.parent).try_for_each(|pool| self.check_pool(&spec.space, pool))
+    }
+
+    pub fn check_owner(&self, ledger: &Ledger, space: &str, owner: &str) -> Result<(), Refusal> {
+        self.check_space(space)?;
+        let has_prefix = self.owner_prefix.as_ref().is_none_or(|prefix| owner.starts_with(prefix));
+        self.check(has_prefix && (self.is_unbounded() || self.sees_holder(ledger, space, owner)), || {
+            format!("use owner {owner:?}")
+        })
+    }
+
+    pub fn sees_holder(&self, ledger: &Ledger, space: &str, owner: &str) -> bool {
+        ledger.held_by(space, owner).is_none_or(|held| self.sees(&held))
+    }
+
+    /// Takes the names of other callers' owners and pools out of a refusal.
+    pub fn redact(&self, ledger: &Ledger, space: &str, mut refusal: Refusal) -> Refusal {
+        match &mut refusal {
+            Refusal::BlockTaken { holder, .. } | Refusal::RangeInUse { holder, .. }
+                if !self.sees_holder(ledger, space, holder) =>
+            {
+                *holder = WITHHELD.into();
+            }
+            Refusal::PoolOverlap { pool, .. }
+            | Refusal::PoolHasChildren { child: pool, .. }
+            | Refusal::BlockDelegated { child: pool, .. }
+                if !allows(&self.pools, pool) =>
+            {
+                *pool = WITHHELD.into();
+            }
+            _ => {}
+        }
+        refusal
+    }
+
+    /// The part of a backup that the caller may see, as a backup that can be imported.
+    pub fn narrow(&self, mut backup: Backup) -> Backup {
+        if self.is_unbounded() {
+            return backup;
+        }
+        backup.pools.retain(|pool| self.sees_pool(pool));
+        for pool in &mut backup.pools {
+            if pool.spec.parent.as_ref().is_some_and(|parent| !allows(&self.pools, parent)) {
+                Arc::make_mut(pool).spec.parent = None;
+            }
+        }
+        backup.cursors.retain(|cursor| self.has_pool(&cursor.space, &cursor.pool));
+        let pools = &backup.pools;
+        backup.cooling.retain(|block| {
+            let is_in = |pool: &Arc<Pool>| {
+                pool.spec.space == block.space && pool.spec.ranges.iter().any(|range| range.contains(block.cidr))
+            };
+            self.owner_prefix.as_ref().is_none_or(|prefix| block.owner.starts_with(prefix)) && pools.iter().any(is_in)
+        });
+        backup.allocations.retain(|allocation| self.sees(allocation));
+        backup
+    }
+}

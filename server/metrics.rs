@@ -1,0 +1,159 @@
+//! The server's Prometheus metrics. None has a label for each owner.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{LazyLock, atomic::AtomicU64},
+    time::Duration,
+};
+
+use cidrd::{
+    Pool,
+    monitoring::{Monitored, register},
+};
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use crate::{api::EngineSlot, ledger::OwnerKey};
+
+type Labels = Vec<(&'static str, String)>;
+type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+
+pub struct Metrics {
+    registry: Registry,
+    calls: Family<Labels, Counter>,
+    call_seconds: Family<Labels, Histogram, fn() -> Histogram>,
+    pub commit_seconds: Histogram,
+    pub commit_commands: Histogram,
+    serving: Gauge,
+    store_bytes: Gauge,
+    blocks: Gauges,
+    full: Gauges,
+    conflicts: Gauges,
+    paused: Gauges,
+}
+
+fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(0.000_125, 2.0, 18))
+}
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
+    let mut registry = Registry::with_prefix("cidrd");
+    let r = &mut registry;
+    Metrics {
+        calls: register(r, "rpcs", "Calls, by method and status code", Family::default()),
+        call_seconds: register(
+            r,
+            "rpc_duration_seconds",
+            "Time to answer a call",
+            Family::new_with_constructor(seconds as fn() -> _),
+        ),
+        commit_seconds: register(r, "commit_duration_seconds", "Time to write and sync a batch", seconds()),
+        commit_commands: register(
+            r,
+            "commit_batch_size",
+            "Changes in a batch",
+            Histogram::new(exponential_buckets(1.0, 2.0, 11)),
+        ),
+        serving: register(r, "serving", "Whether calls are served", Gauge::default()),
+        store_bytes: register(r, "store_size_bytes", "The size of the data folder", Gauge::default()),
+        blocks: register(r, "pool_blocks", "A pool's blocks, by state", Gauges::default()),
+        full: register(r, "pool_full_ratio", "The share of a pool that is not free", Gauges::default()),
+        conflicts: register(
+            r,
+            "conflicts",
+            "Blocks that overlap another owner's; the pool is empty for those in none",
+            Gauges::default(),
+        ),
+        paused: register(r, "pool_paused", "Whether a pool is paused", Gauges::default()),
+        registry,
+    }
+});
+
+impl Metrics {
+    pub fn observe_call(&self, method: &str, code: tonic::Code, took: Duration) {
+        // Any other path would let a caller invent labels.
+        let is_known = cidrd::proto::methods().any(|known| known == method);
+        let method = ("method", if is_known { method } else { "unknown" }.to_owned());
+        self.calls.get_or_create(&vec![method.clone(), ("code", format!("{code:?}"))]).inc();
+        self.call_seconds.get_or_create(&vec![method]).observe(took.as_secs_f64());
+    }
+
+    fn observe_pool(&self, Pool { spec, usage, .. }: &Pool) {
+        let pool = vec![("space", spec.space.clone()), ("pool", spec.name.clone())];
+        self.paused.get_or_create(&pool).set(f64::from(u8::from(spec.paused)));
+        for usage in usage {
+            let labels = [&pool[..], &[("family", usage.family.as_str().to_lowercase())]].concat();
+            let counts = [
+                ("free", &usage.free),
+                ("excluded", &usage.excluded),
+                ("delegated", &usage.delegated),
+                ("draining", &usage.draining),
+            ];
+            let counts = counts.map(|(state, count)| (state, count.to_f64()));
+            for (state, count) in
+                [("held", usage.held as f64), ("cooling", usage.cooling as f64)].into_iter().chain(counts)
+            {
+                self.blocks.get_or_create(&[&labels[..], &[("state", state.to_owned())]].concat()).set(count);
+            }
+            self.conflicts.get_or_create(&labels).set(usage.conflicts as f64);
+            if let Some(share) = usage.fullness() {
+                self.full.get_or_create(&labels).set(share);
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Monitor {
+    pub slot: EngineSlot,
+    pub data_dir: PathBuf,
+}
+
+impl Monitored for Monitor {
+    fn is_ready(&self) -> bool {
+        self.slot.borrow().is_some()
+    }
+
+    async fn metrics(&self) -> &'static Registry {
+        let engine = self.slot.borrow().clone();
+        let read = |ledger: &mut crate::ledger::Ledger, _| {
+            let start = OwnerKey::default();
+            let pools = ledger.pools_at(None, ledger.log().revision(), &start);
+            (Vec::from_iter(pools.into_iter().flatten()), ledger.conflicts_outside_pools())
+        };
+        let state = match engine {
+            Some(engine) => engine.run(read).await.ok(),
+            None => None,
+        };
+        let metrics = &*METRICS;
+        metrics.serving.set(state.is_some().into());
+        metrics.store_bytes.set(size(&self.data_dir).try_into().unwrap_or(i64::MAX));
+        let (pools, strays) = state.unwrap_or_default();
+        for gauges in [&metrics.blocks, &metrics.full, &metrics.conflicts, &metrics.paused] {
+            gauges.clear();
+        }
+        pools.iter().for_each(|pool| metrics.observe_pool(pool));
+        for (space, family, count) in strays {
+            let labels = vec![("space", space), ("pool", String::new()), ("family", family.as_str().to_lowercase())];
+            metrics.conflicts.get_or_create(&labels).set(count as f64);
+        }
+        &metrics.registry
+    }
+}
+
+fn size(folder: &Path) -> u64 {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| {
+            entry.metadata().ok().map(|file| if file.is_dir() { size(&entry.path()) } else { file.len() })
+        })
+        .sum()
+}
