@@ -1,6 +1,12 @@
 //! The client: one method for each RPC, with deadlines and retries.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -17,14 +23,18 @@ use crate::{
 pub(crate) type Stub = IpamServiceClient<InterceptedService<Channel, Bearer>>;
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
+/// How long one of several servers may be silent before the next is asked. It doubles with each round.
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A handle to a server. Clones share one connection, which is made on first use and remade after a failure.
 ///
 /// While the server is unavailable, a call is retried with backoff until its deadline. A change to a pool
 /// is retried only if it cannot have been applied, since a repeat would report a misleading error.
+/// Of several servers, one is used until it fails, and then the next.
 #[derive(Debug, Clone)]
 pub struct Client {
-    pub(crate) stub: Stub,
+    pub(crate) servers: Arc<[(Endpoint, Stub)]>,
+    current: Arc<AtomicUsize>,
     pub(crate) endpoint: Endpoint,
     pub(crate) validate_only: bool,
     deadline: Duration,
@@ -49,18 +59,23 @@ impl Client {
 
     /// Like [`Self::new`], with TLS files or a token. It fails if they cannot be used now.
     pub fn with_credentials(endpoint: Endpoint, credentials: Credentials) -> Result<Self, CredentialsError> {
-        credentials.authorization()?;
-        if credentials.has_tls_files() && !endpoint.is_tls() {
-            return Err(CredentialsError(format!("certificates are given, but {endpoint} is not an https:// address")));
-        } else if credentials.has_tls_files() {
-            credentials.tls()?;
-        }
+        credentials.check(&endpoint)?;
         Ok(Self::unchecked(endpoint, credentials.into()))
     }
 
     fn unchecked(endpoint: Endpoint, credentials: Arc<Credentials>) -> Self {
-        let stub = IpamServiceClient::with_interceptor(endpoint.channel(credentials.clone()), Bearer(credentials));
-        Self { stub, endpoint, validate_only: false, deadline: DEFAULT_DEADLINE, retries: true }
+        let stub = |server: &Endpoint| {
+            IpamServiceClient::with_interceptor(server.channel(credentials.clone()), Bearer(credentials.clone()))
+        };
+        let servers = endpoint.each().map(|server| (server.clone(), stub(&server))).collect();
+        Self {
+            servers,
+            current: Arc::default(),
+            endpoint,
+            validate_only: false,
+            deadline: DEFAULT_DEADLINE,
+            retries: true,
+        }
     }
 
     /// Sets the time allowed for one call or one page of a list, retries included.
@@ -69,7 +84,7 @@ impl Client {
         Self { deadline, ..self }
     }
 
-    /// Fails at the first sign that the server is unavailable.
+    /// Fails at the first sign that the server is unavailable, or that each of several is.
     #[must_use]
     pub fn without_retries(self) -> Self {
         Self { retries: false, ..self }
@@ -168,23 +183,40 @@ impl Client {
         let mut pauses = backoff();
         // An early try that may have been applied must not be hidden by a later one that was not.
         let mut in_doubt = None;
+        let mut patience = FIRST_PATIENCE.min(self.deadline / self.servers.len() as u32);
+        let may_move_on = retry == Retry::Always && self.servers.len() > 1;
         loop {
-            let error = match timeout_at(deadline, attempt(self.stub.clone())).await {
-                Ok(Ok(reply)) => return Ok(reply.into_inner()),
-                Ok(Err(status)) => self.error(&status),
-                Err(_) => return Err(Error::timed_out(&self.endpoint, self.deadline)),
-            };
-            if !(error.was_not_delivered() || (retry == Retry::Always && error.is_unavailable())) {
-                return Err(error);
+            let (first, mut failure) = (self.current.load(Ordering::Relaxed), None);
+            for at in (first..self.servers.len()).chain(0..first) {
+                let (server, stub) = &self.servers[at];
+                let until = if may_move_on { deadline.min(Instant::now() + patience) } else { deadline };
+                let error = match timeout_at(until, attempt(stub.clone())).await {
+                    Ok(Ok(reply)) => return Ok(reply.into_inner()),
+                    Ok(Err(status)) => Error::from_status(&status, server),
+                    Err(_) => Error::timed_out(server, if until == deadline { self.deadline } else { patience }),
+                };
+                if error.is_unavailable() {
+                    let next = (at + 1) % self.servers.len();
+                    self.current.compare_exchange(at, next, Ordering::Relaxed, Ordering::Relaxed).ok();
+                }
+                let may_repeat = error.was_not_delivered() || (retry == Retry::Always && error.is_unavailable());
+                if !may_repeat || (error.reason() == Reason::TimedOut && until == deadline) {
+                    return Err(error);
+                }
+                let slot = if error.was_not_delivered() { &mut failure } else { &mut in_doubt };
+                *slot = Some(error);
             }
-            if !error.was_not_delivered() {
-                in_doubt = Some(error.clone());
-            }
-            match pauses.next() {
-                Some(pause) if self.retries && Instant::now() + pause < deadline => sleep(pause).await,
-                _ => return Err(in_doubt.unwrap_or(error)),
+            patience = (patience * 2).min(LONGEST_DEADLINE);
+            match (pauses.next(), in_doubt.clone().or(failure)) {
+                (Some(pause), _) if self.retries && Instant::now() + pause < deadline => sleep(pause).await,
+                (_, error) => return Err(error.unwrap_or_else(|| Error::timed_out(&self.endpoint, self.deadline))),
             }
         }
+    }
+
+    /// That of the server in use.
+    pub(crate) fn stub(&self) -> Stub {
+        self.servers[self.current.load(Ordering::Relaxed)].1.clone()
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {
@@ -192,11 +224,11 @@ impl Client {
     }
 }
 
-/// Endless pauses, from 20 ms up to about a second.
+/// Endless pauses, from 20 ms up to about half a second.
 pub(crate) fn backoff() -> impl Iterator<Item = Duration> {
     ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(20))
-        .with_max_delay(Duration::from_millis(640))
+        .with_max_delay(Duration::from_millis(320))
         .with_jitter()
         .without_max_times()
         .build()

@@ -13,6 +13,8 @@ use tokio_rustls::rustls::{
 };
 use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
+use crate::Endpoint;
+
 /// The files of TLS and of a bearer token. Each is read anew when it is needed, so all can be rotated.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "program", derive(clap::Args), command(about = None, long_about = None, next_help_heading = "Access"))]
@@ -21,6 +23,9 @@ pub struct Credentials {
     /// The authorities that may sign an https server's certificate, in place of the system's
     #[cfg_attr(feature = "program", arg(long, env = "CIDRD_CA_FILE", value_name = "FILE", global = true))]
     pub ca_file: Option<PathBuf>,
+    /// The name that an https server's certificate must have, in place of its host
+    #[cfg_attr(feature = "program", arg(long, env = "CIDRD_SERVER_NAME", value_name = "NAME", global = true))]
+    pub server_name: Option<String>,
     /// A client certificate
     #[cfg_attr(feature = "program", arg(long, env = "CIDRD_CERT_FILE", value_name = "FILE", global = true))]
     pub cert_file: Option<PathBuf>,
@@ -42,13 +47,13 @@ fn unusable<E: fmt::Display>(what: &str, path: &Path) -> impl Fn(E) -> Credentia
 }
 
 /// Text without what an editor may put around it.
-fn read(what: &str, path: &Path) -> Result<String, CredentialsError> {
+pub fn read_text(what: &str, path: &Path) -> Result<String, CredentialsError> {
     Ok(fs::read_to_string(path).map_err(unusable(what, path))?.trim_start_matches('\u{feff}').trim().to_owned())
 }
 
 /// The certificates of a PEM file: at least one.
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsError> {
-    let text = read("certificate", path)?;
+    let text = read_text("certificate", path)?;
     let certificates: Vec<_> = CertificateDer::pem_slice_iter(text.as_bytes())
         .collect::<Result<_, _>>()
         .map_err(unusable("certificate", path))?;
@@ -61,7 +66,7 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Cr
 
 /// The private key of a PEM file.
 pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, CredentialsError> {
-    PrivateKeyDer::from_pem_slice(read("key", path)?.as_bytes())
+    PrivateKeyDer::from_pem_slice(read_text("key", path)?.as_bytes())
         .map_err(|_| unusable("key", path)("it has no unencrypted PEM private key"))
 }
 
@@ -76,8 +81,18 @@ pub fn read_authorities(path: &Path) -> Result<RootCertStore, CredentialsError> 
 }
 
 impl Credentials {
-    pub(crate) fn has_tls_files(&self) -> bool {
-        self.ca_file.is_some() || self.cert_file.is_some() || self.key_file.is_some()
+    /// Whether they can be used now, with these servers.
+    pub fn check(&self, servers: &Endpoint) -> Result<(), CredentialsError> {
+        self.authorization()?;
+        if self.ca_file.is_none() && self.cert_file.is_none() && self.key_file.is_none() {
+            return Ok(());
+        }
+        match servers.each().find(|server| !server.is_tls()) {
+            Some(plain) => {
+                Err(CredentialsError(format!("certificates are given, but {plain} is not an https:// address")))
+            }
+            None => self.tls().map(drop),
+        }
     }
 
     pub(crate) fn tls(&self) -> Result<Arc<ClientConfig>, CredentialsError> {
@@ -103,7 +118,7 @@ impl Credentials {
 
     pub(crate) fn authorization(&self) -> Result<Option<AsciiMetadataValue>, CredentialsError> {
         let Some(path) = &self.token_file else { return Ok(None) };
-        let token = read("token", path)?;
+        let token = read_text("token", path)?;
         let header = AsciiMetadataValue::try_from(format!("Bearer {token}")).ok();
         let header = header.filter(|_| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
         let mut header = header.ok_or_else(|| unusable("token", path)("it must hold one word of ASCII text"))?;

@@ -19,8 +19,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// A server's address: `https://HOST[:PORT]`, `http://HOST[:PORT]`, `HOST[:PORT]` or `unix:PATH`. The port defaults to 7431.
+///
+/// Several, with commas between them, are replicas of one store.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Endpoint(Transport);
+pub struct Endpoint(Arc<[Transport]>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Transport {
@@ -36,26 +38,33 @@ enum Transport {
 pub struct EndpointError(String);
 
 impl Endpoint {
-    pub(crate) fn is_tls(&self) -> bool {
-        matches!(self.0, Transport::Tls(_))
+    /// The servers, one by one.
+    pub fn each(&self) -> impl Iterator<Item = Self> {
+        self.0.iter().map(|transport| Self([transport.clone()].into()))
     }
 
-    /// Connects on first use, and again after any failure.
-    pub(crate) fn channel(&self, credentials: Arc<Credentials>) -> Channel {
+    pub(crate) fn is_tls(&self) -> bool {
+        matches!(self.0[0], Transport::Tls(_))
+    }
+
+    /// To the first server. It connects on first use, and again after any failure.
+    #[doc(hidden)]
+    pub fn channel(&self, credentials: Arc<Credentials>) -> Channel {
         let settings = |uri: Uri| {
             Channel::builder(uri)
                 .connect_timeout(CONNECT_TIMEOUT)
                 .http2_keep_alive_interval(KEEP_ALIVE)
                 .keep_alive_timeout(KEEP_ALIVE)
         };
-        match self.0.clone() {
+        match self.0[0].clone() {
             Transport::Tcp(uri) => settings(uri).connect_lazy(),
             Transport::Tls(uri) => {
                 let connect = tower::service_fn(move |uri: Uri| {
-                    let config = credentials.tls();
+                    let (config, name) = (credentials.tls(), credentials.server_name.clone());
                     async move {
                         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-                        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+                        let name =
+                            ServerName::try_from(name.unwrap_or_else(|| host.to_owned())).map_err(io::Error::other)?;
                         let socket = TcpStream::connect((host, uri.port_u16().unwrap_or(DEFAULT_PORT))).await?;
                         socket.set_nodelay(true)?;
                         TlsConnector::from(config?).connect(name, socket).await.map(TokioIo::new)
@@ -78,13 +87,19 @@ impl FromStr for Endpoint {
     type Err = EndpointError;
 
     fn from_str(text: &str) -> Result<Self, EndpointError> {
+        text.split(',').map(Transport::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl Transport {
+    fn parse(text: &str) -> Result<Self, EndpointError> {
         let text = text.trim();
         let transport = match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
             Some(path) => (!path.is_empty()).then(|| Transport::Unix(path.into())),
             None if text.starts_with("https://") => tcp_uri(&text["https://".len()..]).map(Transport::Tls),
             None => tcp_uri(text.strip_prefix("http://").unwrap_or(text)).map(Transport::Tcp),
         };
-        transport.map(Self).ok_or_else(|| EndpointError(excerpt(text)))
+        transport.ok_or_else(|| EndpointError(excerpt(text)))
     }
 }
 
@@ -100,7 +115,13 @@ fn tcp_uri(text: &str) -> Option<Uri> {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
+        f.write_str(&self.0.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
             Transport::Tcp(uri) => f.write_str(uri.to_string().trim_end_matches('/')),
             Transport::Tls(uri) => f.write_str(uri.to_string().replacen("http", "https", 1).trim_end_matches('/')),
             Transport::Unix(path) => write!(f, "unix:{}", path.display()),
@@ -121,6 +142,7 @@ mod tests {
             ("http://[::1]/", "http://[::1]:7431"),
             ("unix:///run/a.sock", "unix:/run/a.sock"),
             ("unix:a.sock", "unix:a.sock"),
+            ("https://a, b:9", "https://a:7431,http://b:9"),
         ] {
             assert_eq!(typed.parse::<Endpoint>().unwrap().to_string(), meaning);
         }

@@ -55,7 +55,7 @@ pub mod cidr_index;
 pub mod monitoring;
 #[doc(hidden)]
 pub mod pem {
-    pub use crate::credentials::{read_authorities, read_certificates, read_key};
+    pub use crate::credentials::{read_authorities, read_certificates, read_key, read_text};
 }
 #[cfg(feature = "program")]
 #[doc(hidden)]

@@ -14,8 +14,10 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf},
     net::{TcpStream, UnixStream},
 };
-use tokio_rustls::TlsAcceptor;
+
 use tonic::transport::server::Connected;
+
+use crate::access::{Presented, Tls};
 
 /// For a caller to finish TLS and start to speak.
 pub const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,8 +29,7 @@ pub struct Peer {
     /// What history records if the caller has no other name.
     pub name: String,
     pub is_unix: bool,
-    /// Verified, in DER.
-    pub certificate: Option<Arc<[u8]>>,
+    pub certificate: Option<Presented>,
 }
 
 trait Transport: AsyncRead + AsyncWrite + Send {}
@@ -60,13 +61,11 @@ impl Seats {
 }
 
 impl Connection {
-    pub async fn tcp(socket: TcpStream, host: IpAddr, seat: Seat, tls: Option<TlsAcceptor>) -> io::Result<Self> {
+    pub async fn tcp(socket: TcpStream, host: IpAddr, seat: Seat, tls: Option<Tls>) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         let peer = Peer { name: host.to_string(), ..Peer::default() };
         let Some(tls) = tls else { return Self::once_it_speaks(socket, peer, seat).await };
-        let stream = tls.accept(socket).await?;
-        let certificate =
-            stream.get_ref().1.peer_certificates().and_then(|chain| chain.first()).map(|leaf| leaf.as_ref().into());
+        let (stream, certificate) = tls.accept(socket).await?;
         Self::once_it_speaks(stream, Peer { certificate, ..peer }, seat).await
     }
 

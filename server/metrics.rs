@@ -21,7 +21,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{api::EngineSlot, ledger::OwnerKey};
+use crate::{duty::Duties, ledger::OwnerKey};
 
 type Labels = Vec<(&'static str, String)>;
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
@@ -33,7 +33,8 @@ pub struct Metrics {
     pub commit_seconds: Histogram,
     pub commit_commands: Histogram,
     serving: Gauge,
-    store_bytes: Gauge,
+    leading: Gauge,
+    store_bytes: Gauges,
     blocks: Gauges,
     full: Gauges,
     conflicts: Gauges,
@@ -62,8 +63,9 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
             "Changes in a batch",
             Histogram::new(exponential_buckets(1.0, 2.0, 11)),
         ),
-        serving: register(r, "serving", "Whether calls are served", Gauge::default()),
-        store_bytes: register(r, "store_size_bytes", "The size of the data folder", Gauge::default()),
+        serving: register(r, "serving", "Whether calls are answered or forwarded", Gauge::default()),
+        leading: register(r, "leading", "Whether this server is the one that writes", Gauge::default()),
+        store_bytes: register(r, "store_size_bytes", "The size of the data folder", Gauges::default()),
         blocks: register(r, "pool_blocks", "A pool's blocks, by state", Gauges::default()),
         full: register(r, "pool_full_ratio", "The share of a pool that is not free", Gauges::default()),
         conflicts: register(
@@ -113,17 +115,18 @@ impl Metrics {
 
 #[derive(Clone)]
 pub struct Monitor {
-    pub slot: EngineSlot,
-    pub data_dir: PathBuf,
+    pub duties: Duties,
+    /// `None` on etcd, which reports its own size.
+    pub data_dir: Option<PathBuf>,
 }
 
 impl Monitored for Monitor {
     fn is_ready(&self) -> bool {
-        self.slot.borrow().is_some()
+        self.duties.borrow().is_serving()
     }
 
     async fn metrics(&self) -> &'static Registry {
-        let engine = self.slot.borrow().clone();
+        let engine = self.duties.borrow().engine();
         let read = |ledger: &mut crate::ledger::Ledger, _| {
             let start = OwnerKey::default();
             let pools = ledger.pools_at(None, ledger.log().revision(), &start);
@@ -134,8 +137,11 @@ impl Monitored for Monitor {
             None => None,
         };
         let metrics = &*METRICS;
-        metrics.serving.set(state.is_some().into());
-        metrics.store_bytes.set(size(&self.data_dir).try_into().unwrap_or(i64::MAX));
+        metrics.serving.set(self.is_ready().into());
+        metrics.leading.set(state.is_some().into());
+        if let Some(folder) = &self.data_dir {
+            metrics.store_bytes.get_or_create(&Labels::new()).set(size(folder) as f64);
+        }
         let (pools, strays) = state.unwrap_or_default();
         for gauges in [&metrics.blocks, &metrics.full, &metrics.conflicts, &metrics.paused] {
             gauges.clear();

@@ -25,23 +25,25 @@ use prometheus_client::{
 
 use crate::{context::Context, settings::Settings};
 
-type ByRange<M> = Family<[(&'static str, String); 1], M>;
+type ByRange<M> = Family<[(&'static str, String); 1], M, fn() -> M>;
 
 pub struct Metrics {
     is_ready: AtomicBool,
     waiting: Gauge,
+    longest_wait: Gauge,
     assignment_seconds: Histogram,
     // kube-controller-manager's series.
     allocations: ByRange<Counter>,
     releases: ByRange<Counter>,
     usage: ByRange<Gauge<f64, AtomicU64>>,
     most: ByRange<Gauge<f64, AtomicU64>>,
-    tries: Family<[(&'static str, String); 1], Histogram, fn() -> Histogram>,
+    tries: ByRange<Histogram>,
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     is_ready: false.into(),
     waiting: Gauge::default(),
+    longest_wait: Gauge::default(),
     assignment_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 18)),
     allocations: Family::default(),
     releases: Family::default(),
@@ -66,6 +68,12 @@ impl Monitored for Monitor {
             let (mut registry, it) = (Registry::default(), &*METRICS);
             let own = registry.sub_registry_with_prefix("cidrd_agent");
             register(own, "waiting_nodes", "Nodes without a pod range", it.waiting.clone());
+            register(
+                own,
+                "longest_wait_seconds",
+                "For how long the first of them has been known",
+                it.longest_wait.clone(),
+            );
             register(
                 own,
                 "assignment_duration_seconds",
@@ -108,6 +116,7 @@ impl Metrics {
     pub fn stand_by(&self) {
         self.set_ready(true);
         self.waiting.set(0);
+        self.longest_wait.set(0);
     }
 
     pub fn assigned(&self, settings: &Settings, blocks: &[Cidr], waited: Option<Duration>) {
@@ -132,7 +141,11 @@ impl Metrics {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let nodes = context.nodes.borrow();
-            self.waiting.set(nodes.iter().filter(|node| node.blocks.is_empty() && !node.is_terminating).count() as i64);
+            let waiting = || nodes.iter().filter(|node| node.blocks.is_empty() && !node.is_terminating);
+            self.waiting.set(waiting().count() as i64);
+            self.longest_wait.set(
+                waiting().filter_map(|node| nodes.known_for(&node.name)).max().unwrap_or_default().as_secs() as i64,
+            );
             for &range in &context.settings.cluster_ranges {
                 let (taken, total) =
                     nodes.usage(range, context.settings.managed_mask_size(range.family()), &context.service_ranges());

@@ -37,6 +37,7 @@ pub struct IpamSection {
     /// Whose blocks to serve pods from, in place of taking one from the pool.
     pub block_owner: Option<String>,
     ca_file: Option<PathBuf>,
+    server_name: Option<String>,
     cert_file: Option<PathBuf>,
     key_file: Option<PathBuf>,
     token_file: Option<PathBuf>,
@@ -155,6 +156,7 @@ impl Config {
         let (ipam, mut credentials) = (&self.ipam, cidrd::Credentials::default());
         (credentials.ca_file, credentials.token_file) = (ipam.ca_file.clone(), ipam.token_file.clone());
         (credentials.cert_file, credentials.key_file) = (ipam.cert_file.clone(), ipam.key_file.clone());
+        credentials.server_name.clone_from(&ipam.server_name);
         Client::with_credentials(ipam.server.clone(), credentials)
             .map_err(|error| Error::config("ipam.caFile, certFile, keyFile or tokenFile", error))
     }

@@ -7,12 +7,12 @@ mod tls;
 use std::{convert::Infallible, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
-use tokio_rustls::TlsAcceptor;
 
 use self::policy::Policy;
 pub use self::{
     policy::Unknown,
     scope::{Denied, Role, Scope},
+    tls::{Presented, Tls},
 };
 use crate::connection::Peer;
 
@@ -42,11 +42,16 @@ pub struct AccessFlags {
 #[derive(Clone)]
 pub struct Access {
     policy: watch::Sender<Option<Arc<Policy>>>,
-    tls: watch::Sender<Option<TlsAcceptor>>,
+    tls: watch::Sender<Option<Tls>>,
     flags: Arc<AccessFlags>,
 }
 
 impl AccessFlags {
+    #[cfg(feature = "etcd")]
+    pub fn has_tls(&self) -> bool {
+        self.tls_cert_file.is_some()
+    }
+
     pub fn allows_other_hosts(&self) -> bool {
         self.insecure || (self.tls_cert_file.is_some() && self.access_file.is_some())
     }
@@ -59,7 +64,7 @@ impl Access {
         access.load_tls().and_then(|()| access.load_policy()).map(|()| access)
     }
 
-    pub fn tls(&self) -> Option<TlsAcceptor> {
+    pub fn tls(&self) -> Option<Tls> {
         self.tls.borrow().clone()
     }
 
@@ -104,7 +109,7 @@ impl Access {
 
     fn load_tls(&self) -> anyhow::Result<()> {
         if let (Some(certificate), Some(key)) = (&self.flags.tls_cert_file, &self.flags.tls_key_file) {
-            self.tls.send_replace(Some(tls::acceptor(certificate, key, self.flags.tls_client_ca_file.as_deref())?));
+            self.tls.send_replace(Some(Tls::load(certificate, key, self.flags.tls_client_ca_file.as_deref())?));
         }
         Ok(())
     }

@@ -25,6 +25,8 @@ pub enum Unknown {
     Certificate,
     #[error("the client certificate has expired")]
     Expired,
+    #[error("the server does not trust the client certificate: {0}")]
+    Untrusted(String),
 }
 
 #[derive(Deserialize)]
@@ -102,7 +104,8 @@ impl Policy {
                     self.0.iter().filter(|caller| caller.token.is_some_and(|token| token.ct_eq(&digest).into()));
                 matching.fold(None, |found, caller| found.or(Some(caller))).ok_or(Unknown::Token)?
             }
-            (None, Some(certificate)) => {
+            (None, Some(Err(why))) => return Err(Unknown::Untrusted(why.to_string())),
+            (None, Some(Ok(certificate))) => {
                 let names = names(certificate)?;
                 self.0
                     .iter()

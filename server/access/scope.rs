@@ -10,7 +10,7 @@ use crate::ledger::{Backup, Ledger, Refusal};
 const WITHHELD: &str = "(out of scope)";
 
 /// Each may do all that the one before it may.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Reader,
@@ -26,7 +26,9 @@ pub struct Denied {
 }
 
 /// A bound of `None` allows everything. A space or a pool that ends in "*" allows all that start so.
-#[derive(Debug)]
+#[derive(Debug, serde::Deserialize, serde::Serialize)]
+// A bound that an older leader does not know must not be dropped.
+#[serde(deny_unknown_fields)]
 pub struct Scope {
     pub name: String,
     pub(super) role: Role,

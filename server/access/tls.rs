@@ -1,29 +1,101 @@
 //! The server's side of TLS.
 
-use std::{path::Path, sync::Arc};
+use std::{io, path::Path, sync::Arc};
 
 use anyhow::Context;
 use cidrd::pem::{read_authorities, read_certificates, read_key};
+use tokio::net::TcpStream;
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{ServerConfig, crypto::aws_lc_rs, server::WebPkiClientVerifier},
+    rustls::{
+        DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+        client::danger::HandshakeSignatureValid,
+        crypto::aws_lc_rs,
+        pki_types::{CertificateDer, UnixTime},
+        server::{
+            WebPkiClientVerifier,
+            danger::{ClientCertVerified, ClientCertVerifier},
+        },
+    },
+    server::TlsStream,
 };
 
-pub fn acceptor(certificate: &Path, key: &Path, client_authorities: Option<&Path>) -> anyhow::Result<TlsAcceptor> {
-    let provider = Arc::new(aws_lc_rs::default_provider());
-    let clients = match client_authorities {
-        // A certificate is optional here, since health checks and callers with tokens have none.
-        Some(path) => WebPkiClientVerifier::builder_with_provider(read_authorities(path)?.into(), provider.clone())
-            .allow_unauthenticated()
-            .build()?,
-        None => WebPkiClientVerifier::no_client_auth(),
-    };
-    let builder = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(clients);
-    let mismatch = || format!("{} is not the key of {}", key.display(), certificate.display());
-    let mut config =
-        builder.with_single_cert(read_certificates(certificate)?, read_key(key)?).with_context(mismatch)?;
-    config.alpn_protocols = vec![b"h2".to_vec()];
-    Ok(Arc::new(config).into())
+/// A client's certificate in DER if it is trusted, and otherwise why it is not.
+pub type Presented = Result<Arc<[u8]>, Error>;
+
+#[derive(Clone)]
+pub struct Tls {
+    acceptor: TlsAcceptor,
+    clients: Arc<dyn ClientCertVerifier>,
+}
+
+impl Tls {
+    pub fn load(certificate: &Path, key: &Path, client_authorities: Option<&Path>) -> anyhow::Result<Self> {
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let clients = match client_authorities {
+            Some(path) => {
+                WebPkiClientVerifier::builder_with_provider(read_authorities(path)?.into(), provider.clone()).build()?
+            }
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let builder = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(Arc::new(ProofOfKeyAlone(clients.clone())));
+        let mismatch = || format!("{} is not the key of {}", key.display(), certificate.display());
+        let mut config =
+            builder.with_single_cert(read_certificates(certificate)?, read_key(key)?).with_context(mismatch)?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Self { acceptor: Arc::new(config).into(), clients })
+    }
+
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Presented>)> {
+        let stream = self.acceptor.accept(socket).await?;
+        let chain = stream.get_ref().1.peer_certificates().and_then(<[_]>::split_first);
+        let verify =
+            |(leaf, rest)| self.clients.verify_client_cert(leaf, rest, UnixTime::now()).map(|_| leaf.as_ref().into());
+        let presented = chain.map(verify);
+        Ok((stream, presented))
+    }
+}
+
+/// Leaves the chain to [`Tls::accept`]. A TLS 1.3 client that is refused in the handshake sees only a closed
+/// connection, and would retry without ever learning why. Health checks connect with no certificate anyway.
+#[derive(Debug)]
+struct ProofOfKeyAlone(Arc<dyn ClientCertVerifier>);
+
+type Signed = Result<HandshakeSignatureValid, Error>;
+
+impl ClientCertVerifier for ProofOfKeyAlone {
+    fn offer_client_auth(&self) -> bool {
+        self.0.offer_client_auth()
+    }
+
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.0.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, message: &[u8], leaf: &CertificateDer, signed: &DigitallySignedStruct) -> Signed {
+        self.0.verify_tls12_signature(message, leaf, signed)
+    }
+
+    fn verify_tls13_signature(&self, message: &[u8], leaf: &CertificateDer, signed: &DigitallySignedStruct) -> Signed {
+        self.0.verify_tls13_signature(message, leaf, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
 }

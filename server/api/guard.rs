@@ -13,10 +13,11 @@ use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use tonic::{Code, Status, body::Body, server::NamedService};
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, load_shed::error::Overloaded, util::BoxCloneSyncService};
 
-use super::{Api, status::status};
+use super::{Api, forward, status::status};
 use crate::{
     access::Access,
     connection::Peer,
+    duty::{Duties, Duty},
     engine::{QUEUE_DEPTH, Unavailable},
     metrics::METRICS,
 };
@@ -35,6 +36,7 @@ type Bounded = BoxCloneSyncService<Request, Response, BoxError>;
 #[derive(Clone)]
 pub struct Guarded {
     access: Access,
+    duties: Duties,
     calls: Bounded,
     /// One at a time, and for as long as it keeps sending.
     imports: Bounded,
@@ -42,11 +44,12 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn new(api: Api) -> Self {
-        let access = api.access.clone();
+        let (access, duties) = (api.access.clone(), api.duties.clone());
         let service = IpamServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES);
         let at_most = |calls| ServiceBuilder::new().load_shed().concurrency_limit(calls);
         Self {
             access,
+            duties,
             calls: Bounded::new(at_most(QUEUE_DEPTH).timeout(TIMEOUT).service(service.clone())),
             imports: Bounded::new(at_most(1).service(service)),
         }
@@ -70,9 +73,13 @@ impl Service<Request> for Guarded {
         let (guarded, uri, started) = (self.clone(), request.uri().clone(), Instant::now());
         Box::pin(async move {
             let method = uri.path().rsplit('/').next().unwrap_or_default();
+            let is_forwarded = forward::is_forwarded(request.headers());
             let response = guarded.answer(method, request).await.unwrap_or_else(Status::into_http);
             let code = response.headers().get("grpc-status").map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-            METRICS.observe_call(method, code, started.elapsed());
+            // The replica that took a call counts it.
+            if !is_forwarded {
+                METRICS.observe_call(method, code, started.elapsed());
+            }
             tracing::debug!(method, ?code, "call");
             Ok(response)
         })
@@ -80,14 +87,35 @@ impl Service<Request> for Guarded {
 }
 
 impl Guarded {
-    async fn answer(self, method: &str, mut request: Request) -> Result<Response, Status> {
-        let peer = request.extensions().get::<Arc<Peer>>().cloned().unwrap_or_default();
-        let scope = self.access.authenticate(&peer, request.headers().get("authorization").map(AsRef::as_ref))?;
-        request.extensions_mut().insert(scope);
-        let outcome = match method {
-            "Import" => self.imports.oneshot(request).await,
-            _ => self.calls.oneshot(received_whole(request).await?).await,
+    async fn answer(mut self, method: &str, mut request: Request) -> Result<Response, Status> {
+        let (duty, mut callers) = (self.duties.borrow_and_update().clone(), self.access.changes());
+        let scope = if forward::is_forwarded(request.headers()) {
+            forward::vouched_scope(&duty, request.headers()).ok_or(Unavailable::NotServing)?
+        } else {
+            let peer = request.extensions().get::<Arc<Peer>>().cloned().unwrap_or_default();
+            self.access.authenticate(&peer, request.headers().get("authorization").map(AsRef::as_ref))?
         };
+        let is_import = method == "Import";
+        if !is_import {
+            request = received_whole(request).await?;
+        }
+        match duty {
+            Duty::Leading(..) => drop(request.extensions_mut().insert(scope)),
+            Duty::Idle(why) => {
+                return Err(status(Code::Unavailable, Reason::NotServing, format!("{why}; retry"), vec![]));
+            }
+            Duty::Forwarding(leader) => {
+                let is_watch = method == "Watch";
+                let outdated = async move {
+                    tokio::select! {
+                        _ = self.duties.changed() => {}
+                        _ = callers.changed(), if is_watch => {}
+                    }
+                };
+                return leader.forward(request, &scope, Box::pin(outdated)).await;
+            }
+        }
+        let outcome = if is_import { self.imports } else { self.calls }.oneshot(request).await;
         outcome.map(with_reason).map_err(|error| {
             if error.is::<Overloaded>() { Unavailable::Overloaded } else { Unavailable::OutcomeUnknown }.into()
         })

@@ -1,6 +1,7 @@
 //! The gRPC edge: parses to domain types, calls the engine, and picks the status.
 
 mod backup;
+mod forward;
 mod guard;
 mod lists;
 mod paging;
@@ -18,9 +19,13 @@ use futures::stream::BoxStream;
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status, Streaming};
 
-pub use self::guard::Guarded;
+pub use self::{
+    forward::{Leader, TermSecret},
+    guard::Guarded,
+};
 use crate::{
     access::{Access, Role, Scope, Unknown},
+    duty::Duties,
     engine::{Engine, Unavailable},
     ledger::{Call, Ledger, Refusal, limits},
 };
@@ -29,22 +34,19 @@ const COOLING_BLOCKS_LISTED: usize = 50_000;
 
 type Reply<T> = Result<Response<T>, Status>;
 
-/// The engine, while there is one: not during recovery, and not while stopping.
-pub type EngineSlot = tokio::sync::watch::Receiver<Option<Engine>>;
-
 pub struct Api {
-    slot: EngineSlot,
+    duties: Duties,
     access: Access,
     streams: Arc<Semaphore>,
 }
 
 impl Api {
-    pub fn new(slot: EngineSlot, access: Access) -> Self {
-        Self { slot, access, streams: Semaphore::new(guard::STREAMS).into() }
+    pub fn new(duties: Duties, access: Access) -> Self {
+        Self { duties, access, streams: Semaphore::new(guard::STREAMS).into() }
     }
 
     fn engine(&self) -> Result<Engine, Unavailable> {
-        self.slot.borrow().clone().ok_or(Unavailable::NotServing)
+        self.duties.borrow().engine().ok_or(Unavailable::NotServing)
     }
 
     /// Runs a command, and returns its result with the epoch that it ran in.

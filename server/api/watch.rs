@@ -10,11 +10,13 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{Api, EngineSlot, lists::parse_filter, paging::take_bounded};
+use super::{Api, lists::parse_filter, paging::take_bounded};
 use crate::{
     access::{PolicyChanges, Scope},
+    duty::Duties,
     engine::Unavailable,
     ledger::Log,
+    planted::Bug,
 };
 
 /// The most events that one step looks at.
@@ -27,7 +29,7 @@ const PACE: Duration = Duration::from_millis(20);
 
 struct Watcher {
     log: watch::Receiver<Log>,
-    slot: EngineSlot,
+    duties: Duties,
     scope: Arc<Scope>,
     /// A change ends the watch, so that its caller resumes under its new scope, or not at all.
     callers: PolicyChanges,
@@ -45,8 +47,8 @@ pub async fn start(
     let filter = parse_filter(&scope, &request)?;
     let callers = api.access.changes();
     let _place = api.streams.clone().try_acquire_owned().map_err(|_| Unavailable::Overloaded)?;
-    let mut slot = api.slot.clone();
-    let log = slot.borrow_and_update().as_ref().ok_or(Unavailable::NotServing)?.log();
+    let mut duties = api.duties.clone();
+    let log = duties.borrow_and_update().engine().ok_or(Unavailable::NotServing)?.log();
     let after = request.revision.map(|number| Revision::new(request.epoch.trim(), number));
     let (position, _) = api
         .run(|ledger, _| {
@@ -55,7 +57,7 @@ pub async fn start(
             ledger.log().after(&after).map(|_| current.with_number(after.number()))
         })
         .await?;
-    let watcher = Watcher { log, slot, scope, callers, filter, position, told: None, _place };
+    let watcher = Watcher { log, duties, scope, callers, filter, position, told: None, _place };
     Ok(stream::try_unfold(watcher, |mut watcher| async move { Ok(Some((watcher.next().await?, watcher))) }).boxed())
 }
 
@@ -80,7 +82,7 @@ impl Watcher {
             tokio::select! {
                 changed = self.log.changed() => changed.map_err(|_| Unavailable::NotServing)?,
                 _ = self.callers.changed() => return Err(Unavailable::NotServing.into()),
-                _ = self.slot.changed() => return Err(Unavailable::NotServing.into()),
+                _ = self.duties.changed() => return Err(Unavailable::NotServing.into()),
                 () = sleep_until(progress_due.unwrap_or_else(Instant::now)), if progress_due.is_some() => {}
             }
         }
@@ -92,6 +94,7 @@ impl Watcher {
         let unseen = log.after(&self.position)?.take(STEP).inspect(|event| self.position = event.revision.clone());
         let mut matching = unseen
             .filter(|event| self.filter.matches_event(event) && self.scope.sees_event(event))
+            .skip(usize::from(self.told.is_none() && Bug::WatchGap.is_planted()))
             .map(|event| event.encode());
         let events = take_bounded(&mut matching, STEP);
         drop(matching);

@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{
     ledger::{Ledger, Log, Refusal, Retention},
     metrics::METRICS,
+    planted::Bug,
     store::{Archive, StoreError},
 };
 
@@ -27,7 +28,7 @@ const BATCH_COMMANDS: usize = 512;
 pub enum Unavailable {
     #[error("the server is overloaded; retry with backoff")]
     Overloaded,
-    #[error("the server is starting or stopping; retry")]
+    #[error("the server is starting, stopping or failing over; retry")]
     NotServing,
     #[error("the server could not confirm the call, which may or may not have been applied; retry")]
     OutcomeUnknown,
@@ -116,6 +117,9 @@ impl Writer {
                         replies.push(Box::new(move || drop(sender.send(outcome))));
                     }
                 }
+            }
+            if Bug::EarlyReply.is_planted() {
+                replies.drain(..).for_each(|reply| reply());
             }
             self.commit()?;
             replies.into_iter().for_each(|reply| reply());

@@ -8,10 +8,10 @@ use futures::FutureExt;
 use super::*;
 use crate::{
     ledger::Call,
-    store::{Key, Op, Store, Visit},
+    store::{Capacity, Key, Op, Store, Visit},
 };
 
-/// Reports the size of each commit that writes, and then waits to be told how it ends.
+/// Reports the allocations in each commit, and then waits to be told how it ends.
 struct HeldStore {
     started: mpsc::Sender<usize>,
     verdicts: mpsc::Receiver<Result<(), StoreError>>,
@@ -22,11 +22,17 @@ impl Store for HeldStore {
         Ok(())
     }
 
-    fn commit(&mut self, commands: Vec<Vec<Op>>) -> Result<(), StoreError> {
-        if commands.is_empty() {
-            return Ok(());
-        }
-        self.started.send(commands.len()).unwrap();
+    fn capacity(&self) -> Capacity {
+        Capacity { ops: usize::MAX, bytes: usize::MAX }
+    }
+
+    fn confirm(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
+        let is_allocation = |op: &&Op| matches!(op, Op::Put(key, _) if key.windows(8).any(|part| part == b"adefault"));
+        self.started.send(ops.iter().filter(is_allocation).count()).unwrap();
         self.verdicts.recv().unwrap_or(Ok(()))
     }
 }

@@ -7,13 +7,11 @@ use prost::Message;
 
 use super::{
     FORMAT_VERSION, Key, Op, Store, StoreError,
+    batch::{Batch, Command},
     keys::{self, Generation},
     record::{self, Floor, Head, Meta},
 };
 use crate::ledger::{CoolingBlock, Cursor, Facts, Ledger, Write};
-
-/// Work that is too large for one commit goes in pieces of this many records.
-const PIECE: usize = 4096;
 
 pub struct Archive {
     store: Box<dyn Store>,
@@ -43,11 +41,13 @@ impl Archive {
         Ok((archive, Ledger::new(facts)))
     }
 
-    /// Makes the ledger's writes durable.
+    /// Makes the ledger's writes durable. With none, it confirms that the ledger is current.
     pub fn commit(&mut self, commands: Vec<Vec<Write>>) -> Result<(), StoreError> {
-        let commands =
-            commands.iter().map(|writes| writes.iter().flat_map(|write| self.ops(write)).collect()).collect();
-        self.store.commit(commands)
+        if commands.is_empty() {
+            return self.store.confirm();
+        }
+        let (generation, head) = (self.generation, &mut self.head);
+        commit_all(&mut *self.store, generation, commands.iter().map(|writes| encode(generation, head, writes)))
     }
 
     /// Replaces everything with a restored ledger. Its records stay hidden until the last write.
@@ -68,11 +68,11 @@ impl Archive {
 
         let unix_nanos = ledger.log().oldest_time().map_or(0, record::unix_nanos);
         let meta = Meta { format_version: FORMAT_VERSION, epoch: ledger.epoch().to_owned(), generation: staged.0 };
-        self.store.commit(vec![vec![
+        self.store.commit(vec![
             put(staged.floor(), &Floor { revision: head.revision, unix_nanos }),
             put(staged.head(), &head),
             put(keys::META.to_vec(), &meta),
-        ]])?;
+        ])?;
         (self.generation, self.head) = (staged, head);
         self.drop_other_generations()
     }
@@ -83,7 +83,7 @@ impl Archive {
         // Who held what before the store existed is not known. People give times in whole seconds.
         let now = record::unix_nanos(std::time::SystemTime::now());
         let floor = Floor { revision: 0, unix_nanos: now - now % 1_000_000_000 };
-        self.store.commit(vec![vec![put(keys::META.to_vec(), &meta), put(self.generation.floor(), &floor)]])?;
+        self.store.commit(vec![put(keys::META.to_vec(), &meta), put(self.generation.floor(), &floor)])?;
         Ok(meta)
     }
 
@@ -102,7 +102,11 @@ impl Archive {
                     facts.cooling.push(decode::<record::Cooling>(value)?.restore().map_err(damaged)?)
                 }
                 Some(keys::EVENT) => {
-                    facts.events.push(decode::<record::Event>(value)?.restore(epoch).map_err(damaged)?)
+                    let mut page = value;
+                    while !page.is_empty() {
+                        let event = record::Event::decode_length_delimited(&mut page).map_err(damaged)?;
+                        facts.events.push(event.restore(epoch).map_err(damaged)?);
+                    }
                 }
                 _ => return Err(damaged(format!("it has the unknown key {}", key.escape_ascii()))),
             }
@@ -115,6 +119,8 @@ impl Archive {
             return Err(damaged("pools or allocations are missing or outdated"));
         }
         let first = floor.as_ref().map_or(0, |floor| floor.revision).saturating_add(1);
+        // A page stays until the last of its events is trimmed.
+        facts.events.retain(|event| event.revision.number() >= first);
         if !facts.events.iter().map(|event| event.revision.number()).eq(first..=self.head.revision) {
             return Err(damaged("its history has a gap"));
         }
@@ -136,62 +142,82 @@ impl Archive {
     }
 
     fn commit_in_pieces(&mut self, ops: impl Iterator<Item = Op>) -> Result<(), StoreError> {
-        let mut commands = ops.map(|op| vec![op]).peekable();
-        while commands.peek().is_some() {
-            self.store.commit(commands.by_ref().take(PIECE).collect())?;
-        }
-        Ok(())
+        commit_all(&mut *self.store, self.generation, ops.map(|op| Command { ops: vec![op], event: None }))
     }
+}
 
-    fn ops(&mut self, write: &Write) -> Vec<Op> {
-        let generation = self.generation;
+/// In as few commits as the store allows, and never with a command split between two.
+fn commit_all(
+    store: &mut dyn Store,
+    generation: Generation,
+    commands: impl Iterator<Item = Command>,
+) -> Result<(), StoreError> {
+    let (mut batch, capacity) = (Batch::new(generation), store.capacity());
+    for command in commands {
+        if !batch.has_room_for(&command, capacity) {
+            store.commit(std::mem::replace(&mut batch, Batch::new(generation)).into_ops())?;
+        }
+        batch.add(command);
+    }
+    if batch.is_empty() { Ok(()) } else { store.commit(batch.into_ops()) }
+}
+
+fn encode(generation: Generation, head: &mut Head, writes: &[Write]) -> Command {
+    let mut command = Command::default();
+    for write in writes {
         match write {
-            Write::Event(event) => self.event_ops(event),
-            Write::Cursor(cursor) => vec![put_cursor(generation, cursor)],
-            Write::Cooling(block) => vec![put_cooling(generation, block)],
-            Write::Cooled { space, cidr } => vec![Op::Delete(generation.cooling(space, *cidr))],
-            Write::Trimmed { revisions, oldest_time } => vec![
-                Op::DeleteRange(generation.event(*revisions.start())..generation.event(revisions.end() + 1)),
+            Write::Event(event) => {
+                advance(head, event);
+                command.ops.extend(subject_ops(generation, event));
+                command.event = Some((record::Event::from(&**event).encode_length_delimited_to_vec(), head.clone()));
+            }
+            Write::Cursor(cursor) => command.ops.push(put_cursor(generation, cursor)),
+            Write::Cooling(block) => command.ops.push(put_cooling(generation, block)),
+            Write::Cooled { space, cidr } => command.ops.push(Op::Delete(generation.cooling(space, *cidr))),
+            Write::Trimmed { revisions, oldest_time } => command.ops.extend([
+                Op::DeleteRange(generation.events(*revisions.start())..generation.events(revisions.end() + 1)),
                 put(
                     generation.floor(),
                     &Floor { revision: *revisions.end(), unix_nanos: record::unix_nanos(*oldest_time) },
                 ),
-            ],
+            ]),
         }
     }
+    command
+}
 
-    fn event_ops(&mut self, event: &Event) -> Vec<Op> {
-        let (generation, revision) = (self.generation, event.revision.number());
-        let mut ops = vec![put(generation.event(revision), &record::Event::from(event))];
-        let mut tally = |before: Option<&Revision>, remains: bool| {
-            let sum = self.head.revision_sum.wrapping_sub(before.map_or(0, Revision::number));
-            self.head = Head { revision, revision_sum: sum.wrapping_add(if remains { revision } else { 0 }) };
-        };
-        if let Some(change) = &event.allocation {
-            tally(change.before().map(|before| &before.revision), change.after().is_some());
-            ops.push(match change.after() {
-                Some(allocation) => put_allocation(generation, allocation),
-                None => Op::Delete(generation.allocation(&change.subject().space, &change.subject().owner)),
-            });
-        }
-        if let Some(change) = &event.pool {
-            tally(change.before().map(|before| &before.revision), change.after().is_some());
-            let spec = &change.subject().spec;
-            match change.after() {
-                Some(pool) => ops.push(put_pool(generation, pool)),
-                None => {
-                    ops.push(Op::Delete(generation.pool(&spec.space, &spec.name)));
-                    ops.extend(
-                        Family::ALL
-                            .iter()
-                            .map(|&family| Op::Delete(generation.cursor(&spec.space, &spec.name, family))),
-                    );
-                }
+fn advance(head: &mut Head, event: &Event) {
+    let revision = event.revision.number();
+    let allocation = event.allocation.iter().map(|it| (it.before().map(|it| &it.revision), it.after().is_some()));
+    let pool = event.pool.iter().map(|it| (it.before().map(|it| &it.revision), it.after().is_some()));
+    for (before, remains) in allocation.chain(pool) {
+        let sum = head.revision_sum.wrapping_sub(before.map_or(0, Revision::number));
+        *head = Head { revision, revision_sum: sum.wrapping_add(if remains { revision } else { 0 }) };
+    }
+}
+
+/// Stores or removes what an event is about.
+fn subject_ops(generation: Generation, event: &Event) -> Vec<Op> {
+    let mut ops = Vec::new();
+    if let Some(change) = &event.allocation {
+        ops.push(match change.after() {
+            Some(allocation) => put_allocation(generation, allocation),
+            None => Op::Delete(generation.allocation(&change.subject().space, &change.subject().owner)),
+        });
+    }
+    if let Some(change) = &event.pool {
+        let spec = &change.subject().spec;
+        match change.after() {
+            Some(pool) => ops.push(put_pool(generation, pool)),
+            None => {
+                ops.push(Op::Delete(generation.pool(&spec.space, &spec.name)));
+                ops.extend(
+                    Family::ALL.iter().map(|&family| Op::Delete(generation.cursor(&spec.space, &spec.name, family))),
+                );
             }
         }
-        ops.push(put(generation.head(), &self.head));
-        ops
     }
+    ops
 }
 
 fn put(key: Key, record: &impl Message) -> Op {

@@ -5,11 +5,11 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{ErrorKind, Write},
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use super::{FORMAT_VERSION, StoreError};
+use super::{FORMAT_VERSION, StoreError, tally};
 
 /// A data folder that no other process uses.
 pub struct DataDir {
@@ -35,12 +35,23 @@ impl DataDir {
         Ok(folder)
     }
 
+    /// Lets a group use a folder. Its owner needs no capability for that, if it is in the group.
+    pub fn share(path: &Path, group: u32) -> Result<(), StoreError> {
+        std::os::unix::fs::chown(path, None, Some(group))
+            .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o770)))
+            .map_err(StoreError::io(path))
+    }
+
+    pub fn sled_path(&self) -> PathBuf {
+        self.path.join("sled")
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
 
     /// Writes a small file so that a power cut leaves all of it or none.
-    pub fn create_file(&self, name: &str, contents: &[u8]) -> Result<(), StoreError> {
+    fn create_file(&self, name: &str, contents: &[u8]) -> Result<(), StoreError> {
         let (path, draft) = (self.path.join(name), self.path.join(format!("{name}.new")));
         let write = || {
             let mut file = File::create(&draft)?;
@@ -56,6 +67,9 @@ impl DataDir {
         let path = self.path.join("format");
         let text = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
+                if !self.sled_path().exists() && !self.path.join(tally::FILE).exists() {
+                    self.create_file(tally::FILE, &tally::encode(0))?;
+                }
                 return self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes());
             }
             read => read.map_err(StoreError::io(&path))?,

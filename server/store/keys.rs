@@ -2,13 +2,15 @@
 //!
 //! ```text
 //! m                                    Meta: format, epoch and the live generation
+//! n                                    In sled alone: the number of commits
+//! z LENGTH KEY NUMBER                  In sled alone: the rest of a long value, piece by piece
 //! g GENERATION h                       Head
 //! g GENERATION f                       Floor
 //! g GENERATION p SPACE 0 NAME          Pool
 //! g GENERATION a SPACE 0 OWNER         Allocation
 //! g GENERATION r SPACE 0 POOL 0 FAMILY Cursor
 //! g GENERATION c SPACE 0 CIDR          Cooling
-//! g GENERATION e REVISION              Event
+//! g GENERATION e REVISION              Events up to that one, each with its length in front
 //! ```
 //!
 //! Numbers are eight bytes, big-endian. No name holds a zero byte. An import fills the next generation,
@@ -21,6 +23,13 @@ use cidrd::{Cidr, Family};
 use super::Key;
 
 pub const META: &[u8] = b"m";
+pub const COMMITS: &[u8] = b"n";
+pub const PIECES: &[u8] = b"z";
+
+/// What the keys of a value's later pieces start with. One more byte numbers them.
+pub fn pieces_of(key: &[u8]) -> Key {
+    [PIECES, &(key.len() as u64).to_be_bytes(), key].concat()
+}
 
 pub const HEAD: u8 = b'h';
 pub const FLOOR: u8 = b'f';
@@ -75,7 +84,7 @@ impl Generation {
         self.key(COOLING, &[space.as_bytes(), cidr.to_string().as_bytes()])
     }
 
-    pub fn event(self, revision: u64) -> Key {
+    pub fn events(self, revision: u64) -> Key {
         self.key(EVENT, &[&revision.to_be_bytes()])
     }
 

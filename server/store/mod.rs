@@ -4,10 +4,17 @@
 //! messages of [`record`].
 
 mod archive;
+mod batch;
+#[cfg(test)]
+mod conformance;
 mod data_dir;
+#[cfg(feature = "etcd")]
+pub mod etcd;
 mod keys;
 pub mod record;
 mod sled;
+mod sled_sync;
+mod tally;
 mod watchdog;
 
 use std::{io, ops::Range, path::PathBuf};
@@ -28,13 +35,25 @@ pub enum Op {
 
 pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<(), StoreError>;
 
+/// The most that one commit may hold.
+#[derive(Debug, Clone, Copy)]
+pub struct Capacity {
+    pub ops: usize,
+    pub bytes: usize,
+}
+
 pub trait Store: Send {
+    fn capacity(&self) -> Capacity;
+
     /// Visits the keys in a range, in order.
     fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError>;
 
-    /// Applies the commands in order, each whole or not at all, and returns once they would survive a
-    /// power cut. After an error, it is unknown how many were applied.
-    fn commit(&mut self, commands: Vec<Vec<Op>>) -> Result<(), StoreError>;
+    /// Applies all of the operations or none, and returns once they would survive a power cut. No two of
+    /// them touch one key. After an error, it is unknown whether they were applied.
+    fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError>;
+
+    /// Succeeds if nobody else has written, or can, so that what is in memory is current.
+    fn confirm(&self) -> Result<(), StoreError>;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +62,8 @@ pub enum StoreError {
     InUse(PathBuf),
     #[error(
         "the store has format version {0}, and this cidrd reads up to version {FORMAT_VERSION}; \
-         run the newer cidrd that wrote it. Nothing was changed"
+         run the newer cidrd that wrote it. Nothing was changed. If there was none, the store is damaged: \
+         restore a backup with `cidrctl import`"
     )]
     NewerFormat(u32),
     #[error("cannot use {}: {cause}{}", path.display(), advice(cause))]
@@ -53,6 +73,11 @@ pub enum StoreError {
          on a new store without --pool, and restore a backup with `cidrctl import`"
     )]
     Damaged(String),
+    #[error("the writer ended; the next start reads what was stored")]
+    WriterEnded,
+    #[cfg(feature = "etcd")]
+    #[error(transparent)]
+    Etcd(#[from] etcd::EtcdError),
 }
 
 impl StoreError {

@@ -1,114 +1,167 @@
 //! The embedded store.
 //!
-//! On Linux sled's `flush()` only starts writeback, so each commit also syncs sled's files itself.
+//! sled keeps a page of over a quarter of a segment in a file of its own, which it never syncs, and in
+//! recovery it skips one that is lost. So no page may grow that large: a long value is stored in pieces.
 
 use std::{
     collections::HashSet,
-    ffi::OsString,
-    fs::{self, File},
-    io::{self, ErrorKind},
+    fs, io,
     mem::ManuallyDrop,
     ops::Range,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
-use super::{DataDir, Key, Op, Store, StoreError, Visit, data_dir::sync, watchdog::Watchdog};
+use super::{
+    Capacity, DataDir, Key, Op, Store, StoreError, Visit,
+    data_dir::sync,
+    keys, sled_sync,
+    tally::{self, Tally},
+    watchdog::Watchdog,
+};
+use crate::planted::Bug;
 
 /// The ledger is in memory anyway, and sled's default is 1 GiB.
-const CACHE_BYTES: u64 = 4 << 20;
+const CACHE_BYTES: u64 = 1 << 20;
+/// An inner page has about 256 keys of up to 1.3 KiB, and a leaf about 16 keys and pieces.
+const SEGMENT_BYTES: usize = 2 << 20;
+const PIECE_BYTES: usize = 16 << 10;
 
 pub struct SledStore {
     /// Never closed: every commit is durable already, and after a failed write sled's `drop` can hang.
     db: ManuallyDrop<sled::Db>,
+    /// [`keys::pieces_of`] each long value.
+    long_values: HashSet<Key>,
     watchdog: Watchdog,
     path: PathBuf,
-    /// Our own handle to sled's log.
-    log: File,
-    synced_blobs: HashSet<OsString>,
+    tally: Tally,
+    commits: u64,
     _folder: DataDir,
 }
 
 impl SledStore {
     pub fn open(folder: DataDir) -> Result<Self, StoreError> {
-        let path = folder.path().join("sled");
-        let db = sled::Config::new()
-            .path(&path)
-            .cache_capacity(CACHE_BYTES)
-            .open()
-            .map_err(|error| failure(&path, error))?;
-        let (db, watchdog) = (ManuallyDrop::new(db), Watchdog::start(path.clone()));
-        let log = File::open(path.join("db")).map_err(StoreError::io(&path))?;
-        [&path.join("conf"), &path.join("blobs"), &path, folder.path()].into_iter().try_for_each(sync)?;
-        let mut store = Self { db, watchdog, path, log, synced_blobs: HashSet::new(), _folder: folder };
-        // A killed predecessor may have left writes that are readable but not yet durable.
-        let _armed = store.watchdog.arm();
-        store.sync()?;
-        Ok(store)
+        let (path, (tally, acknowledged)) = (folder.sled_path(), Tally::open(folder.path())?);
+        prepare_for_recovery(&path, acknowledged).map_err(StoreError::io(&path))?;
+        let (watchdog, failed) = (Watchdog::start(path.clone()), |error| failure(&path, error));
+        let db = sled::Config::new().path(&path).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES).open();
+        let db = ManuallyDrop::new(db.map_err(failed)?);
+        [&path.join("conf"), &path, folder.path()].into_iter().try_for_each(sync)?;
+
+        let commits = db.get(keys::COMMITS).map_err(failed)?.and_then(|bytes| tally::decode(&bytes)).unwrap_or(0);
+        if commits < acknowledged {
+            return Err(StoreError::Damaged(format!("it has {commits} of {acknowledged} commits")));
+        }
+        // What a killed predecessor never acknowledged is about to be shown.
+        tally.set(commits).map_err(StoreError::io(&path))?;
+        let pieces = db.scan_prefix(keys::PIECES).keys();
+        let long_values = pieces.map(|key| Ok(key?.split_last().map_or_else(Key::new, |(_, start)| start.to_vec())));
+        let long_values = long_values.collect::<Result<_, _>>().map_err(failed)?;
+        Ok(Self { db, long_values, watchdog, path, tally, commits, _folder: folder })
     }
 
-    fn sync(&mut self) -> Result<(), StoreError> {
-        self.db.flush().map_err(|error| failure(&self.path, error))?;
-        self.sync_blobs().and_then(|()| self.log.sync_data()).map_err(StoreError::io(&self.path))
-    }
-
-    /// sled writes each large page to a file of its own, and never syncs those.
-    fn sync_blobs(&mut self) -> io::Result<()> {
-        let folder = self.path.join("blobs");
-        let blobs: HashSet<_> =
-            fs::read_dir(&folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
-        for name in blobs.difference(&self.synced_blobs) {
-            match File::open(folder.join(name)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                blob => blob?.sync_data()?,
+    fn write(&mut self, ops: Vec<Op>) -> sled::Result<()> {
+        let mut batch = sled::Batch::default();
+        for op in ops {
+            match op {
+                Op::Put(key, value) => self.put(&mut batch, key, &value)?,
+                Op::Delete(key) => self.delete(&mut batch, &key)?,
+                Op::DeleteRange(range) => {
+                    self.db.range(range).keys().try_for_each(|key| self.delete(&mut batch, &key?))?
+                }
             }
         }
-        if !blobs.is_subset(&self.synced_blobs) {
-            File::open(&folder)?.sync_all()?;
+        self.commits += 1;
+        batch.insert(keys::COMMITS, tally::encode(self.commits));
+        self.db.apply_batch(batch)?;
+        self.db.flush()?;
+        if !sled_sync::is_in_force() {
+            return Err(io::Error::other("this build of cidrd cannot make sled sync").into());
         }
-        self.synced_blobs = blobs;
+        if Bug::SkippedSync.is_planted() { Ok(()) } else { Ok(self.tally.set(self.commits)?) }
+    }
+
+    fn put(&mut self, batch: &mut sled::Batch, key: Key, value: &[u8]) -> sled::Result<()> {
+        self.delete_pieces(batch, &key)?;
+        let (first, rest) = value.split_at(value.len().min(PIECE_BYTES));
+        for (number, piece) in rest.chunks(PIECE_BYTES).enumerate() {
+            let number = u8::try_from(number).map_err(io::Error::other)?;
+            batch.insert([keys::pieces_of(&key), vec![number]].concat(), piece);
+            self.long_values.insert(keys::pieces_of(&key));
+        }
+        batch.insert(key, first);
         Ok(())
+    }
+
+    fn delete(&mut self, batch: &mut sled::Batch, key: &[u8]) -> sled::Result<()> {
+        batch.remove(key);
+        self.delete_pieces(batch, key)
+    }
+
+    fn delete_pieces(&mut self, batch: &mut sled::Batch, key: &[u8]) -> sled::Result<()> {
+        if self.long_values.is_empty() || !self.long_values.remove(&keys::pieces_of(key)) {
+            return Ok(());
+        }
+        self.db.scan_prefix(keys::pieces_of(key)).keys().try_for_each(|piece| piece.map(|piece| batch.remove(piece)))
     }
 }
 
 impl Store for SledStore {
+    fn capacity(&self) -> Capacity {
+        Capacity { ops: 4096, bytes: 32 << 20 }
+    }
+
     fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {
+        let failed = |error| failure(&self.path, error);
         self.db.range(range).try_for_each(|entry| {
-            let (key, value) = entry.map_err(|error| failure(&self.path, error))?;
-            visit(&key, &value)
+            let (key, first) = entry.map_err(failed)?;
+            if first.len() < PIECE_BYTES {
+                return visit(&key, &first);
+            }
+            let rest: Result<Vec<_>, _> = self.db.scan_prefix(keys::pieces_of(&key)).values().collect();
+            visit(&key, &[&*first, &rest.map_err(failed)?.concat()].concat())
         })
     }
 
-    fn commit(&mut self, commands: Vec<Vec<Op>>) -> Result<(), StoreError> {
-        if commands.is_empty() {
-            return Ok(());
-        }
+    fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
         let _armed = self.watchdog.arm();
-        let mut batch = sled::Batch::default();
-        let mut put = Vec::new();
-        for op in commands.into_iter().flatten() {
-            match op {
-                Op::Put(key, value) => {
-                    batch.insert(&*key, value);
-                    put.push(key);
-                }
-                Op::Delete(key) => batch.remove(key),
-                Op::DeleteRange(range) => {
-                    put.iter().filter(|key| range.contains(*key)).for_each(|key| batch.remove(&**key));
-                    self.scan(range, &mut |key, _| {
-                        batch.remove(key);
-                        Ok(())
-                    })?;
-                }
-            }
-        }
-        self.db.apply_batch(batch).map_err(|error| failure(&self.path, error))?;
-        self.sync()
+        self.write(ops).map_err(|error| failure(&self.path, error))
+    }
+
+    /// The folder's lock sees to that.
+    fn confirm(&self) -> Result<(), StoreError> {
+        Ok(())
     }
 }
 
-fn failure(path: &std::path::Path, error: sled::Error) -> StoreError {
+/// Puts right what an interrupted predecessor can leave, and sled would trip over.
+fn prepare_for_recovery(folder: &Path, acknowledged: u64) -> io::Result<()> {
+    if !folder.exists() {
+        return Ok(());
+    }
+    if acknowledged == 0 {
+        // The first start was cut short, perhaps within sled's own set-up.
+        return fs::remove_dir_all(folder);
+    }
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "generating") {
+            // sled would take a half-written snapshot for the latest.
+            fs::remove_file(path)?;
+        } else if path.ends_with("db") {
+            // The next snapshot must not refer to writes that a power cut could still undo.
+            fs::File::open(path)?.sync_all()?;
+        }
+    }
+    Ok(())
+}
+
+fn failure(path: &Path, error: sled::Error) -> StoreError {
     match error {
-        sled::Error::Io(cause) => StoreError::Io { path: path.to_owned(), cause },
+        sled::Error::Io(cause)
+            if !matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData) =>
+        {
+            StoreError::Io { path: path.to_owned(), cause }
+        }
         other => StoreError::Damaged(format!("sled says: {other}")),
     }
 }

@@ -1,14 +1,17 @@
-//! Ends the process when a write hangs.
+//! Ends the process when sled hangs or panics.
 //!
-//! If sled's own thread fails to write a large page, as on a full disk, every later flush waits for
+//! If sled's own thread fails to write, as on a full disk, every later flush can wait for
 //! ever. Nothing can be served then, and only a restart helps.
 
 use std::{
+    panic,
     path::PathBuf,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, Once, Weak},
     thread,
     time::{Duration, Instant},
 };
+
+use super::StoreError;
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -17,6 +20,8 @@ pub struct Watchdog(Arc<Mutex<Weak<Instant>>>);
 
 impl Watchdog {
     pub fn start(path: PathBuf) -> Self {
+        static HOOK: Once = Once::new();
+        HOOK.call_once(report_panics_of_sled);
         let write = Arc::<Mutex<Weak<Instant>>>::default();
         let watched = Arc::downgrade(&write);
         thread::spawn(move || {
@@ -42,4 +47,17 @@ impl Watchdog {
         }
         began
     }
+}
+
+/// sled meets some damage with a panic, and on one of its own threads that would leave the others waiting.
+fn report_panics_of_sled() {
+    let usual = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        if !panic.location().is_some_and(|place| place.file().contains("/sled-0.")) {
+            return usual(panic);
+        }
+        let damage = StoreError::Damaged(format!("sled says: {}", panic.payload_as_str().unwrap_or_default()));
+        tracing::error!("if the disk is full, make room and start cidrd again. Otherwise {damage}");
+        std::process::exit(1);
+    }));
 }

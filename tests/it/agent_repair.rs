@@ -2,7 +2,6 @@
 
 use cidrd::{AdoptRequest, EventKind, Filter};
 use futures::{StreamExt, stream};
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{
@@ -199,10 +198,10 @@ async fn a_live_nodes_block_released_by_hand_is_recorded_again() {
     let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
     let agent = cluster.agent(&server, SIXTEEN_BLOCKS);
     cluster.serve("a").await;
-    agent.signal(Signal::STOP);
+    agent.signal(libc::SIGSTOP);
     server.ctl("release node/kubernetes/a").ok();
     server.ctl("pool delete kubernetes-pods").ok();
-    agent.signal(Signal::CONT);
+    agent.signal(libc::SIGCONT);
     assert_eq!(cluster.serve("b").await, "10.0.1.0/24");
     cluster.agrees_with(&server).await;
 }

@@ -70,7 +70,7 @@ async fn a_fixed_address_comes_by_all_three_conventions() {
 async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
     let server = plugin::server("").await;
     let network = Network::new(&server, "cluster-wide");
-    for (path, value, code, part) in [
+    let cases = [
         ("cniVersion", json!("0.2.0"), 1, "0.2.0"),
         ("name", json!("../x"), 7, "name"),
         ("ipam", Value::Null, 7, "ipam"),
@@ -85,8 +85,9 @@ async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
         ("ipam timeout", json!("soon"), 7, "ipam.timeout"),
         ("ipam routes", json!([{"dst": "10.0.0.1/8"}]), 7, "ipam.routes[0].dst"),
         ("args cni ips", json!(["10.1.0.5", "10.1.0.6"]), 7, "args.cni.ips"),
-    ] {
-        assert_error(network.with(path, value).call("ADD", "a"), code, part);
+    ];
+    for (container, (path, value, code, part)) in cases.into_iter().enumerate() {
+        assert_error(network.with(path, value).call("ADD", &container.to_string()), code, part);
     }
     assert_error(network.call("ADD", ""), 4, "CNI_CONTAINERID");
     assert_error(network.call("PUT", "a"), 4, "CNI_COMMAND");

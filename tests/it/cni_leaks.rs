@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, fs, io::Write, process::Stdio, time::Duration};
 
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{
@@ -68,11 +67,11 @@ async fn a_grant_whose_add_timed_out_is_freed_even_if_it_lands_after_the_del() {
     let network = Network::new(&server, "cluster-wide");
     network.add("first");
     let owner = server.held().await.into_keys().next().unwrap();
-    server.process.signal(Signal::STOP);
+    server.process.signal(libc::SIGSTOP);
     for container in ["early", "late"] {
         assert_error(network.impatient().call("ADD", container), 11, "did not answer");
     }
-    server.process.signal(Signal::CONT);
+    server.process.signal(libc::SIGCONT);
     // Whether or not the server acted on those calls, it has now.
     server.ctl(&format!("allocate {} --pool cluster-wide", owner.replace("first", "early"))).ok();
     network.del("early");

@@ -24,3 +24,22 @@ async fn the_programs_do_the_main_job() {
     assert_eq!(cluster.serve("a").await, "10.32.0.0/24");
     assert_mentions(run(&mut program("cidrctl", "whois 10.32.0.9"), "").ok(), &["node/kubernetes/a"]);
 }
+
+#[tokio::test]
+#[ignore = "needs systemd-analyze; run tests/run"]
+async fn the_systemd_unit_is_valid_and_its_command_serves() {
+    let folder = tempfile::tempdir().unwrap();
+    let (here, path) = (folder.path().to_str().unwrap(), folder.path().join("cidrd.service"));
+    let unit = include_str!("../../deploy/systemd/cidrd.service").replace("/usr/local/bin/cidrd", CIDRD);
+    std::fs::write(&path, &unit).unwrap();
+    let verified = run(words("systemd-analyze", "verify").arg(path), "");
+    assert!(verified.code == Some(0) && !verified.stderr.contains("cidrd"), "{verified:?}");
+
+    let setting = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    let line = format!(
+        "{} {}",
+        setting("Environment=").replace("/run/cidrd", here),
+        setting("ExecStart=").replace("/var/lib", here)
+    );
+    Process::spawn(&mut words("env", &line)).logs("serving").await;
+}

@@ -1,5 +1,6 @@
 //! Tests that drive the real programs. Those that need outside programs or root are ignored; `tests/run` runs them.
 
+mod access;
 mod agent;
 #[cfg(feature = "aws")]
 mod agent_aws;
@@ -11,16 +12,23 @@ mod agent_pools;
 mod agent_repair;
 mod api;
 mod backup;
+mod chart;
 mod cli;
 mod cli_files;
 mod cni;
 mod cni_leaks;
 mod cni_real;
+mod damage;
 mod durability;
 mod examples;
+mod faults;
 mod history;
 mod install;
+mod monitoring;
 mod readme;
+#[cfg(feature = "etcd")]
+mod replicas;
 mod server;
 mod support;
 mod switch_over;
+mod tls;

@@ -4,7 +4,6 @@ use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 use cidrd::{AllocateRequest, Client, Filter, Reason};
 use futures::TryStreamExt;
-use rustix::process::Signal;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use crate::support::{CIDRD, Process, Server, blocks, own_loopback, words};
@@ -43,7 +42,7 @@ async fn sigterm_stops_it_cleanly_with_a_watch_open_and_logs_are_json() {
     assert_eq!(health.get_ref().status(), ServingStatus::Serving);
     let mut watch = server.client().watch_until_disconnected(&Filter::default(), None).await.unwrap();
     watch.try_next().await.unwrap();
-    server.process.signal(Signal::TERM);
+    server.process.signal(libc::SIGTERM);
     assert_eq!(watch.try_next().await.unwrap_err().reason(), Reason::NotServing);
     assert_eq!(server.process.exit_code().await, Some(0));
     let messages: Vec<_> = server
@@ -111,7 +110,7 @@ async fn the_client_retries_until_the_server_is_back_and_keeps_its_deadline() {
     assert_eq!(blocks(&granted.unwrap()), "10.0.0.0/24");
 
     let impatient = |client: Client| client.with_deadline(Duration::from_millis(200));
-    server.process.signal(Signal::STOP);
+    server.process.signal(libc::SIGSTOP);
     assert_eq!(impatient(client).list_pools(None).await.unwrap_err().reason(), Reason::TimedOut);
     let nowhere = Client::new(own_loopback().to_string().parse().unwrap());
     assert_eq!(nowhere.without_retries().list_pools(None).await.unwrap_err().reason(), Reason::Unreachable);

@@ -18,7 +18,7 @@ use fastrand::Rng;
 
 use self::model::Model;
 use super::*;
-use crate::store::{Archive, Key, Op, Store, StoreError, Visit};
+use crate::store::{Archive, Capacity, Key, Op, Store, StoreError, Visit};
 
 const RETENTION: Retention = Retention { events: 25, age: Duration::MAX, bytes: usize::MAX };
 const POOLS: [&str; 4] = ["p", "q", "r", "s"];
@@ -31,9 +31,18 @@ impl Store for MemoryStore {
         self.0.lock().unwrap().range(range).try_for_each(|(key, value)| visit(key, value))
     }
 
-    fn commit(&mut self, commands: Vec<Vec<Op>>) -> Result<(), StoreError> {
+    /// Small, so that batches are split.
+    fn capacity(&self) -> Capacity {
+        Capacity { ops: 8, bytes: 4096 }
+    }
+
+    fn confirm(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
         let mut map = self.0.lock().unwrap();
-        for op in commands.into_iter().flatten() {
+        for op in ops {
             match op {
                 Op::Put(key, value) => drop(map.insert(key, value)),
                 Op::Delete(key) => drop(map.remove(&key)),

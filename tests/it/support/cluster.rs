@@ -12,14 +12,18 @@ use kube::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{AGENT, Process, Ran, Server, assert_disjoint, becomes, cidr, own_loopback, run, words};
+use super::{
+    AGENT, Process, Ran, Server, assert_disjoint, becomes, cidr, etcd::Etcd, netns::Lan, own_loopback, run, words,
+};
 
 pub const API_PORT: u16 = 16443;
 
 pub struct Cluster {
     pub client: kube::Client,
     pub kubeconfig: PathBuf,
-    _processes: [Process; 2],
+    pub address: String,
+    _api_server: Process,
+    pub etcd: Etcd,
     pub folder: TempDir,
 }
 
@@ -28,17 +32,17 @@ impl Cluster {
         let (folder, host) = (tempfile::tempdir().unwrap(), own_loopback());
         let dir = folder.path().display();
         let key = rcgen::KeyPair::generate().unwrap();
-        let certificate = rcgen::CertificateParams::new([host.to_string()]).unwrap().self_signed(&key).unwrap();
+        let certificate = rcgen::CertificateParams::new([host.to_string(), Lan::address(0), Lan::address(1)])
+            .unwrap()
+            .self_signed(&key)
+            .unwrap();
         for (name, text) in [("key", key.serialize_pem()), ("pub", key.public_key_pem()), ("ca.crt", certificate.pem())]
         {
             fs::write(folder.path().join(name), text).unwrap();
         }
         fs::write(folder.path().join("tokens"), "admin-token,admin,admin,system:masters\n").unwrap();
-        let (clients, peers) = (format!("http://{host}:12379"), format!("http://{host}:12380"));
-        let etcd = format!(
-            "--data-dir {dir}/etcd --listen-client-urls {clients} --advertise-client-urls {clients} --listen-peer-urls {peers} \
-             --initial-advertise-peer-urls {peers} --initial-cluster default={peers}"
-        );
+        let etcd = Etcd::start("");
+        let clients = &etcd.url;
         let api_server = format!(
             "--etcd-servers {clients} --bind-address {host} --advertise-address {host} --secure-port {API_PORT} \
              --tls-cert-file {dir}/ca.crt --tls-private-key-file {dir}/key --endpoint-reconciler-type none \
@@ -46,8 +50,7 @@ impl Cluster {
              --service-account-issuer https://kubernetes.default.svc --service-account-key-file {dir}/pub \
              --service-account-signing-key-file {dir}/key"
         );
-        let _processes =
-            [Process::spawn(&mut words("etcd", &etcd)), Process::spawn(&mut words("kube-apiserver", &api_server))];
+        let _api_server = Process::spawn(&mut words("kube-apiserver", &api_server));
 
         let kubeconfig = write_kubeconfig(&folder, &format!("https://{host}:{API_PORT}"), "admin-token");
         let config =
@@ -59,7 +62,7 @@ impl Cluster {
         };
         becomes(Ok::<_, String>("ok".to_owned()), async || get("/readyz").await).await;
         becomes(true, async || get("/api/v1/namespaces/default").await.is_ok()).await;
-        Self { client, kubeconfig, _processes, folder }
+        Self { client, kubeconfig, address: format!("{host}:{API_PORT}"), _api_server, etcd, folder }
     }
 
     pub fn kubeconfig_for(&self, url: &str, token: &str) -> PathBuf {

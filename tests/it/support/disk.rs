@@ -16,6 +16,8 @@ impl Disk {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("mount");
         std::fs::create_dir(&path).unwrap();
+        // So that an unmount reaches the mount namespaces that other tests make meanwhile.
+        run(words("mount", "--bind --make-shared").args([folder.path(); 2]), "").ok();
         Self { path, folder }
     }
 
@@ -49,12 +51,13 @@ impl Disk {
 
     /// Whatever used the disk must have ended.
     pub fn restore_power(&self) {
-        // A process that another test is just starting holds copies of this one's descriptors for a moment.
-        let is_unmounted = (0..100).any(|_| {
+        // A process that another test is just starting holds copies of this one's descriptors and mounts for a moment.
+        let is_released = (0..3000).any(|_| {
             std::thread::sleep(std::time::Duration::from_millis(10));
-            run(words("umount", "").arg(&self.path), "").code == Some(0)
+            run(words("umount", "").arg(&self.path), "");
+            run(words("losetup", "--associated").arg(self.image()), "").ok().is_empty()
         });
-        assert!(is_unmounted);
+        assert!(is_released);
         self.mount();
     }
 
@@ -69,6 +72,6 @@ impl Disk {
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        run(words("umount", "--lazy").arg(&self.path), "");
+        run(words("umount", "--lazy").args([&self.path, self.folder.path()]), "");
     }
 }

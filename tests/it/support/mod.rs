@@ -2,7 +2,10 @@
 
 pub mod cluster;
 pub mod disk;
+pub mod etcd;
+pub mod kubelet;
 pub mod netns;
+pub mod pki;
 pub mod plugin;
 mod process;
 pub mod proxy;
@@ -37,6 +40,12 @@ pub fn own_loopback() -> Ipv4Addr {
     let [high, low] = NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes();
     let process = std::process::id();
     Ipv4Addr::new(127, 1 + (process % 250) as u8, high + 4 * (process / 250 % 60) as u8, low)
+}
+
+/// The body of a reply, or `None` after any failure.
+pub fn http_get(url: &str) -> Option<String> {
+    let ran = run(words("curl", "--silent --fail --globoff --noproxy *").arg(url), "");
+    (ran.code == Some(0)).then_some(ran.stdout)
 }
 
 pub fn cidr(text: &str) -> Cidr {

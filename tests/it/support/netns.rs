@@ -1,6 +1,6 @@
 //! Network namespaces of the test's own.
 
-use std::process::Command;
+use std::{os::fd::AsRawFd, process::Command};
 
 use super::{run, words};
 
@@ -37,12 +37,14 @@ impl Netns {
         other.ip(&format!("link set {other_name} up"));
     }
 
-    /// Forwards a port of the namespace's loopback to a loopback address of the test's.
+    /// Forwards a port of the namespace to a loopback address of the test's.
+    #[allow(unsafe_code)]
     pub fn forward(&self, port: u16, to: String) {
         let handle = std::fs::File::open(format!("/run/netns/{}", self.0)).unwrap();
         let bind_inside = move || {
-            rustix::thread::move_into_link_name_space(std::os::fd::AsFd::as_fd(&handle), None).unwrap();
-            std::net::TcpListener::bind(("127.0.0.1", port)).unwrap()
+            // SAFETY: the descriptor is open, and only this thread moves.
+            assert_eq!(unsafe { libc::setns(handle.as_raw_fd(), libc::CLONE_NEWNET) }, 0);
+            std::net::TcpListener::bind(("0.0.0.0", port)).unwrap()
         };
         let listener = std::thread::spawn(bind_inside).join().unwrap();
         listener.set_nonblocking(true).unwrap();
@@ -59,5 +61,38 @@ impl Netns {
 impl Drop for Netns {
     fn drop(&mut self) {
         run(&mut words("ip", &format!("netns delete {}", self.0)), "");
+    }
+}
+
+/// Hosts on one switch, which leads nowhere else.
+pub struct Lan {
+    pub hosts: Vec<Netns>,
+    switch: Netns,
+}
+
+impl Lan {
+    pub fn new(hosts: usize) -> Self {
+        let lan = Self { hosts: (0..hosts).map(|_| Netns::new()).collect(), switch: Netns::new() };
+        lan.switch.ip("link add switch type bridge; link set switch up");
+        for (at, host) in lan.hosts.iter().enumerate() {
+            host.link("eth0", &lan.switch, &format!("port{at}"));
+            host.ip(&format!("address add {}/24 dev eth0", Self::address(at)));
+            lan.connect(at);
+        }
+        lan
+    }
+
+    pub fn address(host: usize) -> String {
+        format!("192.0.2.{}", host + 1)
+    }
+
+    /// Its link stays up, and its packets vanish.
+    #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
+    pub fn cut_off(&self, host: usize) {
+        self.switch.ip(&format!("link set port{host} nomaster"));
+    }
+
+    pub fn connect(&self, host: usize) {
+        self.switch.ip(&format!("link set port{host} master switch"));
     }
 }

@@ -6,7 +6,6 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 use super::{assert_mentions, becomes};
@@ -56,12 +55,18 @@ impl Process {
         assert_mentions(self.log(), parts);
     }
 
-    pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    #[allow(unsafe_code)]
+    pub fn signal(&self, signal: libc::c_int) {
+        // SAFETY: no pointer is passed.
+        assert_eq!(unsafe { libc::kill(self.id().cast_signed(), signal) }, 0);
     }
 
     pub async fn terminate(&mut self) {
-        self.signal(Signal::TERM);
+        self.signal(libc::SIGTERM);
         assert_eq!(self.exit_code().await, Some(0));
     }
 

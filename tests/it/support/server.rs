@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cidrd::{Client, Filter, proto::ipam_service_client::IpamServiceClient};
+use cidrd::{Client, Credentials, Filter, proto::ipam_service_client::IpamServiceClient};
 use tempfile::TempDir;
 use tonic::transport::Channel;
 
@@ -34,7 +34,11 @@ impl Server {
     }
 
     pub fn spawn(address: &str, data_dir: &Path, flags: &str) -> Process {
-        Process::spawn(words(CIDRD, flags).args(["--listen", address, "--data-dir"]).arg(data_dir))
+        let mut command = words(CIDRD, flags);
+        if !flags.contains("--etcd-endpoints") {
+            command.arg("--data-dir").arg(data_dir);
+        }
+        Process::spawn(command.args(["--listen", address]))
     }
 
     /// Kills it if it runs, and starts it again, without waiting.
@@ -62,6 +66,13 @@ impl Server {
 
     pub fn client(&self) -> Client {
         Client::new(self.url().parse().unwrap()).with_deadline(PATIENCE)
+    }
+
+    /// A client that presents a bearer token.
+    pub fn client_with(&self, token: &str) -> Client {
+        let mut credentials = Credentials::default();
+        std::fs::write(credentials.token_file.insert(self.scratch.path().join(token)), token).unwrap();
+        Client::with_credentials(self.url().parse().unwrap(), credentials).unwrap().with_deadline(PATIENCE)
     }
 
     pub fn channel(&self) -> Channel {

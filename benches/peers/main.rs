@@ -1,0 +1,48 @@
+//! cidrd beside its peers. `benches/run` runs it; arguments choose parts by name.
+
+mod calls;
+mod chart;
+mod cni;
+mod on_etcd;
+mod race;
+mod report;
+mod scale;
+mod speed;
+#[allow(dead_code, unused_imports)]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+/// What the server's etcd messages need around them.
+mod store {
+    pub type Key = Vec<u8>;
+}
+
+use report::Report;
+
+const RUNS: usize = 5;
+const PARTS: [&str; 10] =
+    ["race", "real-nodes", "as-shipped", "allocate", "full-pool", "etcd", "failover", "cni", "million", "churn"];
+
+#[tokio::main]
+async fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    assert!(chosen.iter().all(|part| PARTS.contains(&&**part)), "the parts are {PARTS:?}");
+    let mut report = Report::start();
+    for part in PARTS.into_iter().filter(|part| chosen.is_empty() || chosen.iter().any(|it| it == part)) {
+        match part {
+            "race" => race::without_limits(&mut report).await,
+            "real-nodes" => race::with_real_nodes(&mut report).await,
+            "as-shipped" => race::as_shipped(&mut report).await,
+            "allocate" => speed::allocate(&mut report).await,
+            "full-pool" => speed::full_pool(&mut report).await,
+            "etcd" => on_etcd::allocate(&mut report).await,
+            "failover" => on_etcd::failover(&mut report).await,
+            "cni" => cni::add(&mut report).await,
+            "million" => scale::million(&mut report).await,
+            _ => scale::churn(&mut report).await,
+        }
+    }
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg");
+    std::fs::write(path, chart::draw(&report.rows)).unwrap();
+    println!("\nThe chart is in {path}");
+}

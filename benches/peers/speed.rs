@@ -1,0 +1,75 @@
+//! Allocate on sled.
+
+use cidrd::proto::Family;
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+
+use crate::{
+    RUNS,
+    calls::{CALLERS, Pods, assert_sound, fresh, time},
+    report::{Report, Target},
+    support::Server,
+};
+
+pub async fn allocate(report: &mut Report) {
+    for (callers, count, target) in [(CALLERS, 30_000, Target::AtLeast(0.5)), (1, 2000, Target::None)] {
+        let mut runs = Vec::new();
+        for _ in 0..RUNS {
+            let server = Server::start("--pool pods=10.0.0.0/8").await;
+            let health = HealthClient::new(server.channel());
+            let check = move |_| {
+                let mut health = health.clone();
+                async move { health.check(HealthCheckRequest::default()).await.unwrap() }
+            };
+            let empty = time(callers, 0..count, check).await;
+            runs.push((Pods(server.raw()).allocate(callers, fresh(count)).await, empty));
+            assert_sound(&server, count).await;
+        }
+        let work = format!("Allocate, {callers} at once");
+        report.add(&format!("{work}, calls/s"), "an empty RPC", target, runs.iter().map(|(a, b)| (a.rate(), b.rate())));
+        for (name, share) in [("p50", 0.5), ("p99", 0.99)] {
+            let latencies = runs.iter().map(|(a, b)| (a.latency(share), b.latency(share)));
+            report.add(&format!("{work}, {name} ms"), "an empty RPC", Target::None, latencies);
+        }
+    }
+}
+
+pub async fn full_pool(report: &mut Report) {
+    const BLOCKS: u64 = 1 << 17;
+    const HOLES: u64 = BLOCKS / 100;
+    let flags = "--pool pods=10.0.0.0/7,fd00::/47";
+    let (full, empty) = tokio::join!(Server::start(flags), Server::start(flags));
+    let (owners, pods) = (fresh(BLOCKS), Pods(full.raw()));
+    pods.allocate(CALLERS, owners.clone()).await;
+    let mut scattered = Vec::from_iter(owners);
+    fastrand::Rng::with_seed(1).shuffle(&mut scattered);
+    futures::future::join_all(scattered[..HOLES as usize].iter().map(|&number| pods.clone().free(number))).await;
+
+    for (strategy, family, name) in
+        ["rotate", "pack"].into_iter().flat_map(|it| [(it, Family::Ipv4, "IPv4"), (it, Family::Ipv6, "IPv6")])
+    {
+        let mut runs = [[0.0; 2]; RUNS];
+        for server in [&full, &empty] {
+            server.ctl(&format!("pool update pods --strategy {strategy}")).ok();
+        }
+        const ROUNDS: usize = 4;
+        for round in 0..RUNS * ROUNDS {
+            for (server, total) in [&full, &empty].into_iter().zip(&mut runs[round / ROUNDS]) {
+                let (pods, owners) = (Pods(server.raw()), fresh(HOLES));
+                let granting = pods.clone();
+                let timing =
+                    time(CALLERS, owners.clone(), move |number| granting.clone().grant(number, Some(family))).await;
+                *total += 1e6 / timing.rate() / ROUNDS as f64;
+                if round == 0 && std::ptr::eq(server, &full) {
+                    assert_sound(server, BLOCKS).await;
+                }
+                pods.release(owners).await;
+            }
+        }
+        report.add(
+            &format!("Allocate, 99% full, {name}, {strategy}, µs"),
+            "an empty pool",
+            Target::AtMost(1.2),
+            runs.map(Into::into),
+        );
+    }
+}

@@ -1,0 +1,55 @@
+{{/* The Secrets that the server mounts, by their folders under /etc/cidrd. */}}
+{{- define "cidrd.secrets" -}}
+{{- if .Values.remote.enabled }}
+tls: {{ quote .Values.remote.tlsSecret }}
+access: {{ quote .Values.remote.accessSecret }}
+{{- end }}
+{{- range $name, $secret := dict "etcd-ca" .Values.etcd.caSecret "etcd-cert" .Values.etcd.certSecret "etcd-password" .Values.etcd.passwordSecret }}
+{{- if $secret }}
+{{ $name }}: {{ quote $secret }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "cidrd.serverArgs" -}}
+- --listen=unix:/run/cidrd/cidrd.sock
+- --metrics-listen={{ ternary .Values.bindAddress "127.0.0.1" .Values.monitoring.enabled }}:{{ .Values.monitoring.serverPort }}
+{{- if .Values.remote.enabled }}
+- --listen={{ .Values.bindAddress }}:{{ .Values.remote.port }}
+- --tls-cert-file=/etc/cidrd/tls/tls.crt
+- --tls-key-file=/etc/cidrd/tls/tls.key
+- --access-file=/etc/cidrd/access/access.yaml
+{{- if .Values.remote.clientCertificates }}
+- --tls-client-ca-file=/etc/cidrd/tls/ca.crt
+{{- end }}
+{{- end }}
+{{- with .Values.etcd }}
+{{- if .endpoints }}
+- {{ print "--etcd-endpoints=" (join "," .endpoints) | quote }}
+- {{ print "--etcd-prefix=" .prefix | quote }}
+{{- if .caSecret }}
+- --etcd-ca-file=/etc/cidrd/etcd-ca/ca.crt
+{{- end }}
+{{- if .certSecret }}
+- --etcd-cert-file=/etc/cidrd/etcd-cert/tls.crt
+- --etcd-key-file=/etc/cidrd/etcd-cert/tls.key
+{{- end }}
+{{- if .user }}
+- {{ print "--etcd-user=" .user | quote }}
+- --etcd-password-file=/etc/cidrd/etcd-password/password
+{{- end }}
+{{- if $.Values.remote.enabled }}
+- --advertise=$(HOST_IP)
+{{- end }}
+{{- if gt (int .replicas) 1 }}
+- --replica-ca-file=/etc/cidrd/tls/ca.crt
+- {{ print "--replica-server-name=" $.Values.remote.serverName | quote }}
+{{- end }}
+{{- else }}
+- --data-dir=/var/lib/cidrd
+{{- end }}
+{{- end }}
+{{- range .Values.server.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- $name := print .Release.Name "-agent" }}
+{{- include "cidrd.account" (list . $name) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  # Its UID is the cluster's ID.
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  {{- with .Values.agent }}
+  {{- if or .cloudAllocator .awsNodeAddresses (eq "gce" .ipv4Source .ipv6Source) }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- end }}
+  {{- end }}
+{{- /* A Node's events go in the default namespace. */}}
+{{- $roles := dict "events" "default" }}
+{{- if gt (int .Values.etcd.replicas) 1 }}{{ $_ := set $roles "lease" .Release.Namespace }}{{ end }}
+{{- range $role, $namespace := $roles }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-{{ $role }}
+  namespace: {{ quote $namespace }}
+rules:
+  {{- if eq $role "events" }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- else }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-{{ $role }}
+  namespace: {{ quote $namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-{{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

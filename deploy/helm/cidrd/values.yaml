@@ -1,0 +1,117 @@
+# The pods' ranges, one per family: "10.32.0.0/12", or ["10.32.0.0/12", "fd00:10::/48"] for dual-stack.
+clusterCIDR: ""
+# Or an operator's pool, which the agent never changes.
+pool: ""
+# The services' ranges. Those of ServiceCIDR objects are avoided anyway.
+serviceCIDR: ""
+clusterName: kubernetes
+
+image:
+  repository: localhost/cidrd
+  # The chart's appVersion, if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Neither cluster DNS nor a Service IP works before the pod network does.
+apiServer:
+  # The pod's own host, if empty.
+  host: ""
+  port: 6443
+
+# Where ports that other hosts use are bound. "[::]" serves IPv6 too.
+bindAddress: 0.0.0.0
+
+server:
+  # Keeps the pod on one Node, and so with its data. Otherwise it runs on any control-plane Node.
+  nodeName: ""
+  # Replaces the choice of control-plane Nodes.
+  nodeSelector: {}
+  hostPath: /var/lib/cidrd
+  # A PersistentVolumeClaim, in place of the host path.
+  existingClaim: ""
+  extraArgs: []
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+
+agent:
+  # Off only while a backup is imported.
+  enabled: true
+  # pool or gce
+  ipv4Source: ""
+  # pool, host-prefix, gce or aws
+  ipv6Source: ""
+  # Chooses the sources by each Node's providerID.
+  cloudAllocator: false
+  awsNodeAddresses: false
+  nodeMaskSizeIPv4: null
+  nodeMaskSizeIPv6: null
+  extraArgs: []
+  # For a cloud's credentials, where the host's own are not used.
+  env: []
+  resources:
+    requests: {cpu: 20m, memory: 48Mi}
+
+# Publishes each host's IPv6 prefixes, for agent.ipv6Source=host-prefix. It needs apiServer.host.
+publisher:
+  enabled: false
+  extraArgs: []
+  resources:
+    requests: {cpu: 5m, memory: 16Mi}
+
+# Copies cidrd-cni to every Node.
+cni:
+  enabled: false
+  binDir: /opt/cni/bin
+  resources:
+    requests: {cpu: 1m, memory: 8Mi}
+
+# Serves other hosts, with TLS and authentication.
+remote:
+  enabled: false
+  port: 7431
+  # A Secret with tls.crt and tls.key. Client certificates and replicas also need ca.crt.
+  tlsSecret: cidrd-tls
+  # A Secret with access.yaml.
+  accessSecret: cidrd-access
+  clientCertificates: false
+  # A name in the certificate, by which replicas know each other.
+  serverName: cidrd
+
+# Keeps the data in etcd, in place of a host's disk.
+etcd:
+  endpoints: []
+  # More than one needs remote.enabled, for the calls between them.
+  replicas: 1
+  prefix: /cidrd/
+  # A Secret with etcd's ca.crt.
+  caSecret: ""
+  # A Secret with a client's tls.crt and tls.key.
+  certSecret: ""
+  user: ""
+  # A Secret with that user's password.
+  passwordSecret: ""
+
+backup:
+  enabled: false
+  every: 1h
+  keep: 24
+  hostPath: /var/lib/cidrd-backups
+  # A PersistentVolumeClaim, in place of the host path.
+  existingClaim: ""
+  resources:
+    requests: {cpu: 1m, memory: 16Mi}
+
+monitoring:
+  # Opens the metrics ports, which the probes also use, to other hosts.
+  enabled: false
+  serverPort: 7432
+  agentPort: 7433
+  # Also offer kube-controller-manager's node_ipam_controller_* series.
+  controllerManagerMetrics: false
+  # A PodMonitor and a PrometheusRule, which need the Prometheus Operator's CRDs.
+  prometheusOperator: false
+  # What Prometheus selects those by.
+  labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false

@@ -1,0 +1,48 @@
+//! Serving calls from a store.
+
+use std::convert::Infallible;
+
+use cidrd::PoolSpec;
+use tokio::task::spawn_blocking;
+
+use crate::{
+    api::TermSecret,
+    duty::{Duty, Gate},
+    engine, first_pools,
+    ledger::Retention,
+    store::{Archive, Store, StoreError},
+};
+
+pub struct Lead<'a> {
+    pub gate: &'a Gate,
+    pub retention: Retention,
+    /// Those of `--pool`, until they have been created.
+    pub first_pools: Vec<PoolSpec>,
+}
+
+impl Lead<'_> {
+    /// Loads a store, and serves it until it fails.
+    pub async fn serve<S: Store + 'static>(
+        &mut self,
+        open: impl FnOnce() -> Result<S, StoreError> + Send + 'static,
+        secret: Option<TermSecret>,
+    ) -> Result<Infallible, StoreError> {
+        let pools = self.first_pools.clone();
+        let load = move || {
+            let (mut archive, mut ledger) = Archive::open(Box::new(open()?))?;
+            first_pools::create(&mut ledger, &pools);
+            archive.commit(ledger.take_writes()).map(|()| (archive, ledger))
+        };
+        let unreadable = |failure| StoreError::Damaged(format!("it cannot be read: {failure}"));
+        let (archive, ledger) = spawn_blocking(load).await.map_err(unreadable)??;
+        self.first_pools.clear();
+
+        let revision = ledger.log().revision().clone();
+        let (engine, writer) = engine::new(archive, ledger, self.retention.clone());
+        let writer = spawn_blocking(|| writer.run());
+        self.gate.set(Duty::Leading(engine, secret)).await;
+        tracing::info!(epoch = revision.epoch(), revision = revision.number(), "serving");
+        // The gate holds an engine, so the writer ends only by failing.
+        Err(writer.await.ok().and_then(Result::err).unwrap_or(StoreError::WriterEnded))
+    }
+}

@@ -1,0 +1,120 @@
+//! The store on etcd, as one leader sees it during one term.
+//!
+//! Every transaction, reads too, is fenced: it holds only if the leader's key is still the one that began
+//! this term, and the last commit is the last that this store made. No read is of a past revision, so
+//! compaction cannot disturb one.
+
+mod client;
+pub mod wire;
+
+use std::ops::Range;
+
+use tokio::runtime::Handle;
+
+pub use self::client::{Etcd, EtcdError, Login};
+use self::wire::{Compare, Operation, Page, Txn};
+use super::{Capacity, Key, Op, Store, StoreError, Visit};
+use crate::planted::Bug;
+
+/// etcd's defaults, less room for the fence and for framing.
+const CAPACITY: Capacity = Capacity { ops: 128 - 1, bytes: (1536 - 48) << 10 };
+/// A page of a scan grows towards this size.
+const PAGE_BYTES: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Keys {
+    prefix: String,
+}
+
+impl Keys {
+    pub fn under(prefix: &str) -> Self {
+        Self { prefix: format!("{}/", prefix.trim().trim_end_matches('/')) }
+    }
+
+    pub fn leader(&self) -> Key {
+        format!("{}leader", self.prefix).into()
+    }
+
+    /// Written by every commit.
+    fn last_commit(&self) -> Key {
+        format!("{}commit", self.prefix).into()
+    }
+
+    fn data(&self, key: &[u8]) -> Key {
+        [self.prefix.as_bytes(), b"data/", key].concat()
+    }
+}
+
+pub struct EtcdStore {
+    etcd: Etcd,
+    keys: Keys,
+    runtime: Handle,
+    term: i64,
+    last_commit: i64,
+}
+
+impl EtcdStore {
+    /// It blocks, as its methods do, and needs a Tokio runtime around it.
+    pub fn open(etcd: Etcd, keys: Keys, term: i64) -> Result<Self, StoreError> {
+        let runtime = Handle::current();
+        let (entry, _) = runtime.block_on(etcd.get(keys.last_commit()))?;
+        Ok(Self { etcd, keys, runtime, term, last_commit: entry.map_or(0, |entry| entry.mod_revision) })
+    }
+
+    fn fenced(&self, success: Vec<Operation>) -> Txn {
+        let compare = vec![
+            Compare::created_at(self.keys.leader(), self.term),
+            Compare::changed_at(self.keys.last_commit(), self.last_commit),
+        ];
+        Txn { compare: if Bug::MissingFence.is_planted() { Vec::new() } else { compare }, success }
+    }
+
+    fn read(&self, read: Operation) -> Result<Page, EtcdError> {
+        let mut outcome = self.runtime.block_on(self.etcd.read(self.fenced(vec![read])))?;
+        outcome.results.pop().and_then(|result| result.page).filter(|_| outcome.succeeded).ok_or(EtcdError::Deposed)
+    }
+}
+
+impl Store for EtcdStore {
+    fn capacity(&self) -> Capacity {
+        Capacity { bytes: CAPACITY.bytes - CAPACITY.ops * self.keys.prefix.len(), ..CAPACITY }
+    }
+
+    fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {
+        let (mut start, end, prefix) = (self.keys.data(&range.start), self.keys.data(&range.end), self.keys.data(b""));
+        let mut limit = 256;
+        loop {
+            let page = self.read(Operation::read(start, end.clone(), limit))?;
+            for entry in &page.entries {
+                visit(entry.key.strip_prefix(&*prefix).unwrap_or_default(), &entry.value)?;
+            }
+            let Some(last) = page.entries.last().filter(|_| page.more) else { return Ok(()) };
+            start = [&*last.key, b"\0"].concat();
+            let bytes: usize = page.entries.iter().map(|entry| entry.value.len()).sum();
+            limit = if bytes < PAGE_BYTES { limit * 2 } else { limit / 2 }.clamp(16, 16_384);
+        }
+    }
+
+    fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
+        let keys = &self.keys;
+        let operations = ops.into_iter().map(|op| match op {
+            Op::Put(key, value) => Operation::put(keys.data(&key), value, 0),
+            Op::Delete(key) => Operation::delete(keys.data(&key), Key::new()),
+            Op::DeleteRange(range) => Operation::delete(keys.data(&range.start), keys.data(&range.end)),
+        });
+        let txn = self.fenced(operations.chain([Operation::put(keys.last_commit(), Vec::new(), 0)]).collect());
+        let outcome = self.runtime.block_on(self.etcd.write(txn))?;
+        if !outcome.succeeded {
+            return Err(EtcdError::Deposed.into());
+        }
+        self.last_commit = outcome.header.revision;
+        Ok(())
+    }
+
+    fn confirm(&self) -> Result<(), StoreError> {
+        if !Bug::StaleRead.is_planted() {
+            self.read(Operation::read(self.keys.last_commit(), Key::new(), 0))?;
+        }
+        Ok(())
+    }
+}

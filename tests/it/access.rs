@@ -1,0 +1,229 @@
+//! Roles and scopes.
+
+use cidrd::{
+    AdoptRequest, AllocateRequest, BlockRequest, Client, Error, Filter, PoolField, PoolSpec, Reason, ReleaseRequest,
+    Revision, UpdatePoolRequest, proto,
+};
+use futures::{TryStreamExt, stream};
+
+use crate::support::{
+    Server, assert_mentions, becomes, blocks, cidr,
+    cluster::Cluster,
+    pki::Authority,
+    plugin::{self, Network},
+};
+
+const ROLES: [&str; 3] = ["reader", "allocator", "admin"];
+const ROOT: &str = "the-token-of-root";
+
+/// An allocation that exists. The first is within every scope, and each other is outside one bound.
+struct Target {
+    space: &'static str,
+    pool: &'static str,
+    owner: &'static str,
+    block: &'static str,
+}
+
+const TARGETS: [Target; 4] = [
+    Target { space: "blue", pool: "ours", owner: "ours/a", block: "10.1.0.0/24" },
+    Target { space: "red", pool: "ours", owner: "ours/b", block: "10.2.0.0/24" },
+    Target { space: "blue", pool: "theirs", owner: "ours/c", block: "10.3.0.0/24" },
+    Target { space: "blue", pool: "ours", owner: "theirs/d", block: "10.1.1.0/24" },
+];
+
+const SCOPES: [&str; 5] =
+    ["", "spaces: [blue]", "pools: [ou*]", "owner_prefix: ours/", "spaces: [blue], pools: [ou*], owner_prefix: ours/"];
+
+/// For each scope, the targets that an RPC reaches.
+type Reach = [&'static str; 5];
+const POOL: Reach = ["abcd", "acd", "abd", "abcd", "ad"];
+const OWNER: Reach = ["abcd", "acd", "abd", "abc", "ac"];
+const POOL_AND_OWNER: Reach = ["abcd", "acd", "abd", "abc", "a"];
+const STORE: Reach = ["abcd", "", "", "", ""];
+
+const ROWS: [(&str, &str, Reach); 15] = [
+    ("CreatePool", "admin", POOL),
+    ("GetPool", "reader", POOL),
+    ("ListPools", "reader", POOL),
+    ("UpdatePool", "admin", POOL),
+    ("DeletePool", "admin", POOL),
+    ("Allocate", "allocator", POOL_AND_OWNER),
+    ("Adopt", "allocator", OWNER),
+    ("Release", "allocator", OWNER),
+    ("GetAllocation", "reader", OWNER),
+    ("ListAllocations", "reader", OWNER),
+    ("Lookup", "reader", OWNER),
+    ("Watch", "reader", OWNER),
+    ("ListHistory", "reader", OWNER),
+    ("Export", "reader", OWNER),
+    ("Import", "admin", STORE),
+];
+
+/// Whether the call acts on the target, or shows it.
+async fn reaches(client: &Client, rpc: &str, &Target { space, pool, owner, block }: &Target) -> Result<bool, Error> {
+    let mut spec = PoolSpec::new(pool, [cidr("10.9.0.0/16")]);
+    spec.space = space.into();
+    let shows = |reply: &dyn std::fmt::Debug| format!("{reply:?}").contains(owner);
+    let ends_with = |reason, error: Error| if error.reason() == reason { Ok(true) } else { Err(error) };
+    let (all, start) = (Filter::all_spaces(), Revision::new("", 0));
+    Ok(match rpc {
+        "CreatePool" => ends_with(Reason::PoolExists, client.create_pool(spec).await.unwrap_err())?,
+        "GetPool" => client.get_pool(space, pool).await?.is_some(),
+        "ListPools" => {
+            client.list_pools(None).await?.items.iter().any(|it| it.spec.space == space && it.spec.name == pool)
+        }
+        "UpdatePool" => client.update_pool(UpdatePoolRequest::new(spec, [PoolField::Priority])).await.map(|_| true)?,
+        "DeletePool" => ends_with(Reason::PoolInUse, client.delete_pool(space, pool, None).await.unwrap_err())?,
+        "Allocate" => shows(&client.allocate(AllocateRequest::new(owner).space(space).pool(pool)).await?),
+        "Adopt" => shows(&client.adopt(AdoptRequest::new(owner, [cidr("172.16.0.0/24")]).space(space)).await?),
+        "Release" => shows(&client.release(ReleaseRequest::new(owner).space(space)).await?),
+        "GetAllocation" => shows(&client.get_allocation(space, owner).await?),
+        "ListAllocations" => shows(&client.list_allocations(&all).await?),
+        "Lookup" => shows(&client.lookup(space, cidr(block), None).await?),
+        "Watch" => shows(&client.watch_until_disconnected(&all, Some(&start)).await?.try_next().await?),
+        "ListHistory" => shows(&client.list_history(&all, None, None).await?),
+        "Export" => shows(&String::from_utf8(client.export().await?.try_concat().await?)),
+        "Import" => ends_with(Reason::StoreNotEmpty, client.import(stream::empty()).await.unwrap_err())?,
+        _ => panic!("{rpc} has a row, and no call"),
+    })
+}
+
+/// A server with the targets, for `root` and these callers. Each one's token is its name, padded.
+async fn server_for(callers: impl IntoIterator<Item = (String, String)>, files: &Authority) -> Server {
+    let line = |(name, rights): (String, String)| format!("  - {{name: {name}, token: {}, {rights}}}\n", token(&name));
+    let callers: String = callers.into_iter().map(line).collect();
+    let file =
+        files.write("access.yaml", &format!("callers:\n  - {{name: root, token: {ROOT}, role: admin}}\n{callers}"));
+    let server = Server::start(&format!("--access-file {file} --log-level trace")).await;
+    let root = server.client_with(ROOT);
+    for Target { space, pool, owner, block } in TARGETS {
+        if root.get_pool(space, pool).await.unwrap().is_none() {
+            let mut spec = PoolSpec::new(pool, [cidr(&block.replace("/24", "/16"))]);
+            spec.space = space.into();
+            root.create_pool(spec).await.unwrap();
+        }
+        assert_eq!(blocks(&root.allocate(AllocateRequest::new(owner).space(space).pool(pool)).await.unwrap()), block);
+    }
+    server
+}
+
+fn token(name: &str) -> String {
+    format!("the-token-of-{name}")
+}
+
+#[tokio::test]
+async fn every_rpc_keeps_to_every_role_and_scope() {
+    assert_eq!(Vec::from_iter(proto::methods()), ROWS.map(|(rpc, ..)| rpc), "every RPC needs a row");
+    let callers = || (0..ROLES.len()).flat_map(|role| (0..SCOPES.len()).map(move |scope| (role, scope)));
+    let name = |(role, scope): (usize, usize)| format!("{}-{scope}", ROLES[role]);
+    let declared = callers().map(|it| (name(it), format!("role: {}, {}", ROLES[it.0], SCOPES[it.1])));
+    let files = Authority::new();
+    let server = server_for(declared, &files).await;
+
+    for (rpc, needed, reach) in ROWS {
+        for stranger in [server.client(), server.client_with("a-token-of-nobody")] {
+            assert_eq!(
+                reaches(&stranger, rpc, &TARGETS[0]).await.unwrap_err().reason(),
+                Reason::Unauthenticated,
+                "{rpc}"
+            );
+        }
+        for (role, scope) in callers() {
+            let (client, mut reached) =
+                (server.client_with(&token(&name((role, scope)))).validate_only(true), String::new());
+            for (target, letter) in TARGETS.iter().zip('a'..) {
+                match reaches(&client, rpc, target).await {
+                    Ok(is_reached) => reached.extend(is_reached.then_some(letter)),
+                    Err(error) => assert_eq!(error.reason(), Reason::PermissionDenied, "{rpc}: {error}"),
+                }
+            }
+            let expected = if ROLES[..=role].contains(&needed) { reach[scope] } else { "" };
+            assert_eq!(reached, expected, "{rpc} for {} with {:?}", ROLES[role], SCOPES[scope]);
+        }
+    }
+    assert!(!server.process.log().contains("token-of"), "a token was logged");
+}
+
+#[tokio::test]
+async fn a_holder_out_of_scope_is_never_named_and_history_has_the_caller() {
+    let files = Authority::new();
+    let server = server_for([("team".into(), format!("role: admin, {}", SCOPES[4]))], &files).await;
+    let team = server.client_with(&token("team"));
+    let taken =
+        AllocateRequest::new("ours/new").space("blue").pool("ours").block(BlockRequest::exact(cidr("10.1.1.0/24")));
+    let refusal = team.allocate(taken).await.unwrap_err();
+    assert_eq!(refusal.reason(), Reason::BlockTaken);
+    let mut overlapping = PoolSpec::new("our-second", [cidr("10.3.0.0/16")]);
+    overlapping.space = "blue".into();
+    let overlap = team.create_pool(overlapping).await.unwrap_err();
+    assert_eq!(overlap.reason(), Reason::PoolOverlap);
+    let lookup = team.lookup("blue", cidr("10.1.1.7"), None).await.unwrap();
+    assert!(lookup.items.is_empty() && lookup.has_withheld);
+
+    let adopted = team.adopt(AdoptRequest::new("ours/new", [cidr("10.1.1.0/24")]).space("blue")).await.unwrap();
+    assert!(adopted.allocation.blocks[0].conflict && adopted.conflicts.len() == 1);
+    assert!(!format!("{refusal:?} {overlap:?} {adopted:?}").contains("theirs"));
+    team.adopt(AdoptRequest::new("ours/elsewhere", [cidr("10.3.9.0/24")]).space("blue")).await.unwrap();
+    let history = team.list_history(&Filter::space("blue").owner("ours/new"), None, None).await.unwrap();
+    assert_eq!(history.events[0].caller, "team");
+}
+
+#[tokio::test]
+async fn a_change_to_the_access_file_applies_at_once_and_a_bad_one_changes_nothing() {
+    let files = Authority::new();
+    let mut server = server_for([("team".into(), "role: reader".into())], &files).await;
+    let team = server.client_with(&token("team"));
+    let mut watch = team.watch(Filter::all_spaces(), Some(Revision::new("", 0)));
+    watch.try_next().await.unwrap();
+
+    files.write("access.yaml", "callers: [{name: a, role: admin, token: the-token-of-a-typo, pool: [x]}]");
+    server.process.logs("cannot reload the access file").await;
+    team.list_pools(None).await.unwrap();
+    files.write("access.yaml", "callers: [{name: new, role: reader, token: the-token-of-the-new}]");
+    let ended = watch.try_collect::<Vec<_>>().await.unwrap_err();
+    assert_eq!(ended.reason(), Reason::Unauthenticated);
+    server.client_with("the-token-of-the-new").list_pools(None).await.unwrap();
+    assert!(!server.process.log().contains("token-of"), "a token was logged");
+}
+
+#[tokio::test]
+async fn a_cni_credential_gets_addresses_and_cannot_change_a_pool() {
+    let files = Authority::new();
+    let mut server = plugin::server("").await;
+    let caller =
+        format!("callers: [{{name: cni, role: allocator, token: {ROOT}, pools: [cluster-wide], owner_prefix: cni/}}]");
+    server.flags = format!("--access-file {}", files.write("access.yaml", &caller));
+    server.restart().await;
+    let (network, token_file) = (Network::new(&server, "cluster-wide"), files.write("token", &format!("{ROOT}\r\n")));
+    plugin::assert_error(network.call("ADD", "a"), 103, "token");
+    let network = network.with("ipam tokenFile", &*token_file);
+    assert_eq!(network.add("a"), "10.1.0.2/20,fd01::2/64");
+    network.del("a");
+    assert_mentions(
+        server.ctl(&format!("pool drain cluster-wide --token-file {token_file}")).stderr,
+        &["needs the role admin"],
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn an_agent_bound_to_its_cluster_manages_its_pool_and_nodes_over_mutual_tls() {
+    let (cluster, ca) = (Cluster::start().await, Authority::new());
+    let callers = "callers: [{name: east, role: admin, certificate: east, pools: [east-*], owner_prefix: node/east/}]";
+    let (access, roots) = (ca.write("access.yaml", callers), ca.path("ca.crt"));
+    let flags = format!(
+        "{} --tls-client-ca-file {roots} --access-file {access} --pool west-pods=10.9.0.0/16",
+        ca.flags("tls-", "cidrd")
+    );
+    let server = Server::start(&flags).await;
+    let credentials =
+        format!("--server https://{} --ca-file {roots} --server-name cidrd {}", server.address, ca.flags("", "east"));
+    cluster.join_with("old", "10.9.3.0/24").await;
+    let _agent = cluster.agent(&server, &format!("{credentials} --cluster-name east --cluster-cidr 10.8.0.0/16"));
+    assert_eq!(cluster.serve("new").await, "10.8.0.0/24");
+    let listed = |what| server.ctl(&format!("{credentials} {what}")).ok();
+    assert_mentions(listed("list"), &["node/east/old", "node/east/new"]);
+    assert!(!listed("pool list").contains("west"));
+    cluster.delete("new").await;
+    becomes(false, async || listed("list").contains("node/east/new")).await;
+}

@@ -1,0 +1,147 @@
+//! The fault harness: clients call the real programs while faults strike, and a checker judges what they were told.
+//!
+//! `CIDRD_FAULT_SEED` chooses the faults and the calls. `tests/faults` runs the long version.
+
+mod check;
+mod history;
+mod load;
+#[cfg(feature = "etcd")]
+mod on_etcd;
+mod on_sled;
+mod program;
+
+use std::{collections::BTreeMap, fmt::Debug, time::Instant};
+
+use fastrand::Rng;
+
+use self::{
+    check::{Breach, Verdict, check},
+    history::Answer,
+    load::{Load, Recorder},
+    on_sled::OnSled,
+    program::Program,
+};
+use crate::support::becomes;
+
+trait Site {
+    type Fault: Copy + Debug;
+
+    fn servers(&self) -> Vec<String>;
+    /// The log of a program that has ended by itself.
+    fn casualty(&mut self) -> Option<String>;
+    /// Returns once the cause is gone again.
+    async fn inject(&mut self, fault: Self::Fault, random: &mut Rng, recorder: &Recorder);
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+}
+
+/// Each round has every fault, in an order of its own. Between two faults the service must get work done.
+async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) -> Verdict {
+    let (seed, started) = (setting("CIDRD_FAULT_SEED", 1), Instant::now());
+    println!("{name}: seed {seed}");
+    let mut random = Rng::with_seed(seed);
+    let load = Load::start(&site.servers(), &mut random).await;
+    let (recorder, mut injected, mut casualty) = (load.recorder.clone(), BTreeMap::<_, u32>::new(), None);
+    let plan = (0..rounds).flat_map(|_| {
+        let mut round = round.to_vec();
+        random.shuffle(&mut round);
+        round
+    });
+    for fault in plan.map(Some).chain([None]).collect::<Vec<_>>() {
+        let enough = recorder.state().changes + random.usize(50..500);
+        let is_hopeless = || recorder.state().history.watches.iter().any(|watch| watch.failure.is_some());
+        let may_go_on = async || {
+            casualty = site.casualty();
+            casualty.is_some() || is_hopeless() || recorder.state().changes >= enough
+        };
+        becomes(true, may_go_on).await;
+        let Some(fault) = fault.filter(|_| casualty.is_none() && !is_hopeless()) else { break };
+        site.inject(fault, &mut random, &recorder).await;
+        *injected.entry(format!("{fault:?}")).or_default() += 1;
+    }
+
+    let history = match casualty {
+        Some(_) => recorder.state().history.clone(),
+        None => load.finish().await,
+    };
+    // A run that was cut short has answers that the watches have yet to bring.
+    let verdict = match (check(&history), casualty) {
+        (Ok(()) | Err((Breach::Lost | Breach::Stale | Breach::Unexplained, _)), Some(log)) => {
+            Err((Breach::Failure, log))
+        }
+        (verdict, _) => verdict,
+    };
+    let unknown = history.calls.iter().filter(|call| call.answer == Answer::Unknown).count();
+    let (faults, calls, changes) =
+        (injected.values().sum::<u32>(), history.calls.len(), history.watches[0].deliveries.len());
+    println!("{name}: {faults} faults {injected:?}");
+    println!(
+        "{name}: {calls} calls, {unknown} with no answer, {changes} changes, {:.0?}: {verdict:?}",
+        started.elapsed()
+    );
+    if verdict.is_err() {
+        let path = format!("{}/{name}-seed-{seed}.history", env!("CARGO_TARGET_TMPDIR"));
+        std::fs::write(&path, history.lines()).unwrap();
+        println!("{name}: the history is in {path}");
+    } else if injected.contains_key("ClockJump") {
+        assert!(recorder.state().saw_clock_jump, "libfaketime is missing");
+    }
+    verdict
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root and libfaketime; run tests/run"]
+async fn the_promise_holds_on_sled() {
+    run("sled", OnSled::start(Program::sound()), &on_sled::ROUND, setting("CIDRD_SLED_ROUNDS", 3)).await.unwrap();
+}
+
+#[cfg(feature = "etcd")]
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root, etcd and libfaketime; run tests/run"]
+async fn the_promise_holds_on_etcd() {
+    run("etcd", on_etcd::OnEtcd::start(Program::sound()), &on_etcd::ROUND, setting("CIDRD_ETCD_ROUNDS", 2))
+        .await
+        .unwrap();
+}
+
+/// A bug shows only if a fault strikes at the right moment, so each gets several runs.
+async fn catches<S: Site>(bug: &'static str, start: fn(Program) -> S, fault: S::Fault, as_one_of: &[Breach]) {
+    for _ in 0..20 {
+        if run(bug, start(Program::with_bug(bug)), &[fault], 4)
+            .await
+            .is_err_and(|(breach, _)| as_one_of.contains(&breach))
+        {
+            return;
+        }
+    }
+    panic!("{bug} was not caught");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root and a server with planted bugs; run tests/run"]
+async fn planted_bugs_are_caught_on_sled() {
+    use on_sled::Fault::{Kill, PowerCut};
+    catches("SkippedSync", OnSled::start, PowerCut, &[Breach::Lost, Breach::Fork]).await;
+    catches("EarlyReply", OnSled::start, PowerCut, &[Breach::Lost]).await;
+    catches("WatchGap", OnSled::start, Kill, &[Breach::WatchGap]).await;
+}
+
+#[cfg(feature = "etcd")]
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root, etcd and a server with planted bugs; run tests/run"]
+async fn planted_bugs_are_caught_on_etcd() {
+    use on_etcd::{
+        Fault::{Depose, DeposeUnderReads},
+        OnEtcd,
+    };
+    catches(
+        "MissingFence",
+        OnEtcd::start,
+        Depose,
+        &[Breach::Lost, Breach::Fork, Breach::Stale, Breach::TwoOwners, Breach::Unexplained],
+    )
+    .await;
+    catches("StaleRead", OnEtcd::start, DeposeUnderReads, &[Breach::Stale]).await;
+}
