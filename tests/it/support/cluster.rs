@@ -23,6 +23,7 @@ pub struct Cluster {
     pub kubeconfig: PathBuf,
     pub address: String,
     _api_server: Process,
+    #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     pub etcd: Etcd,
     pub folder: TempDir,
 }
