@@ -1,6 +1,10 @@
 //! File systems that can fill up, or lose power.
 
-use std::{fs::File, os::fd::AsRawFd, path::PathBuf};
+use std::{
+    fs::File,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::PathBuf,
+};
 
 use tempfile::TempDir;
 
@@ -45,6 +49,8 @@ impl Disk {
         const EXT4_IOC_SHUTDOWN: libc::Ioctl = 0x8004_587d;
         const NO_LOG_FLUSH: u32 = 2;
         let mount = File::open(&self.path).unwrap();
+        let host = self.image().metadata().unwrap().dev();
+        assert_ne!(mount.metadata().unwrap().dev(), host, "the disk is not mounted, so this would stop the host's");
         // SAFETY: the descriptor is open, and this request reads one u32 through the pointer.
         assert_eq!(unsafe { libc::ioctl(mount.as_raw_fd(), EXT4_IOC_SHUTDOWN, &NO_LOG_FLUSH) }, 0);
     }
