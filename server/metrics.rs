@@ -24,12 +24,13 @@ use prometheus_client::{
 use crate::{duty::Duties, ledger::OwnerKey};
 
 type Labels = Vec<(&'static str, String)>;
+type FixedLabel = (&'static str, &'static str);
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 pub struct Metrics {
     registry: Registry,
-    calls: Family<Labels, Counter>,
-    call_seconds: Family<Labels, Histogram, fn() -> Histogram>,
+    calls: Family<[FixedLabel; 2], Counter>,
+    call_seconds: Family<[FixedLabel; 1], Histogram, fn() -> Histogram>,
     pub commit_seconds: Histogram,
     pub commit_commands: Histogram,
     serving: Gauge,
@@ -40,6 +41,10 @@ pub struct Metrics {
     conflicts: Gauges,
     paused: Gauges,
 }
+
+/// The names of gRPC's status codes, so that counting a call allocates nothing.
+static CODES: LazyLock<[String; 17]> =
+    LazyLock::new(|| std::array::from_fn(|code| format!("{:?}", tonic::Code::from(code as i32))));
 
 fn seconds() -> Histogram {
     Histogram::new(exponential_buckets(0.000_125, 2.0, 18))
@@ -82,10 +87,9 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
 impl Metrics {
     pub fn observe_call(&self, method: &str, code: tonic::Code, took: Duration) {
         // Any other path would let a caller invent labels.
-        let is_known = cidrd::proto::methods().any(|known| known == method);
-        let method = ("method", if is_known { method } else { "unknown" }.to_owned());
-        self.calls.get_or_create(&vec![method.clone(), ("code", format!("{code:?}"))]).inc();
-        self.call_seconds.get_or_create(&vec![method]).observe(took.as_secs_f64());
+        let method = ("method", cidrd::proto::methods().find(|&known| known == method).unwrap_or("unknown"));
+        self.calls.get_or_create(&[method, ("code", &CODES[code as usize])]).inc();
+        self.call_seconds.get_or_create(&[method]).observe(took.as_secs_f64());
     }
 
     fn observe_pool(&self, Pool { spec, usage, .. }: &Pool) {

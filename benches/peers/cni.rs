@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::{
     RUNS,
     report::{Report, Target},
-    support::Server,
+    support::{Server, plugin::PLUGIN},
 };
 
 const FILLS: [usize; 2] = [110, 1000];
@@ -40,16 +40,15 @@ fn call(program: &str, ipam: &Value, container: usize) -> (String, f64) {
 
 /// The time of every ADD: host-local's, and then each mode's.
 async fn fill() -> [Vec<f64>; 3] {
-    let [host_local, plugin] =
-        ["CIDRD_HOST_LOCAL", "CIDRD_STATIC_CNI"].map(|name| env::var(name).expect("use benches/run"));
+    let host_local = env::var("CIDRD_HOST_LOCAL").expect("use benches/run");
     let server = Server::start("").await;
     server.ctl("pool create addresses 10.1.0.0/20 --kind addresses").ok();
     server.ctl("pool create blocks 10.2.0.0/16 --ipv4-prefix-length 20").ok();
     let path = |name| server.scratch.path().join(name);
     let rivals = [
-        (&host_local, json!({"type": "host-local", "subnet": "10.0.0.0/20", "dataDir": path("a")})),
-        (&plugin, json!({"server": server.url(), "pool": "addresses", "dataDir": path("b")})),
-        (&plugin, json!({"server": server.url(), "pool": "blocks", "dataDir": path("c"), "mode": "node-block"})),
+        (&*host_local, json!({"type": "host-local", "subnet": "10.0.0.0/20", "dataDir": path("a")})),
+        (PLUGIN, json!({"server": server.url(), "pool": "addresses", "dataDir": path("b")})),
+        (PLUGIN, json!({"server": server.url(), "pool": "blocks", "dataDir": path("c"), "mode": "node-block"})),
     ];
     let (mut times, mut given) = (<[Vec<f64>; 3]>::default(), HashSet::new());
     for container in 0..FILLS[1] {

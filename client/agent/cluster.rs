@@ -8,7 +8,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Config,
-    api::{Patch, PatchParams},
+    api::{Patch, PatchParams, Request},
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde_json::{Value, json};
@@ -134,8 +134,13 @@ impl Cluster {
         self.request(self.nodes().patch_status(&node.name, &patch_params(), &patch)).await.map(drop)
     }
 
+    /// The reply is asked for as metadata alone, which spares both sides most of a real Node.
     pub async fn patch(&self, name: &str, patch: Value) -> Result<(), ClusterError> {
-        self.request(self.nodes().patch(name, &patch_params(), &Patch::Merge(patch))).await.map(drop)
+        let request =
+            Request::new(self.nodes().resource_url()).patch_metadata(name, &patch_params(), &Patch::Merge(patch));
+        self.request(async { self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await })
+            .await
+            .map(drop)
     }
 }
 

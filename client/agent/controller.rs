@@ -4,7 +4,7 @@
 //! finished. Each sweep opens a watch on the server. When that breaks, the server may come back with
 //! less than it had, so serving stops at once and starts again only after a new sweep.
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{convert::Infallible, iter, pin::pin, time::Duration};
 
 use anyhow::anyhow;
 use cidrd::{Changes, Client, EventKind, Filter, Reason};
@@ -28,8 +28,9 @@ use crate::{
     waiting::Waiting,
 };
 
-/// Nodes in flight at once. More would only queue inside the API server.
-const WORKERS: usize = 32;
+/// Nodes start in waves of this many, whenever fewer than that are in flight. Started one by one, each would
+/// cost the server a commit of its own.
+const WAVE: usize = 32;
 /// Adoption mostly waits for the server, which commits these together.
 const ADOPTERS: usize = 128;
 /// Room can appear without an event, as when a cooldown ends.
@@ -160,11 +161,9 @@ async fn serve(
     let mut running = FuturesUnordered::new();
     loop {
         context.nodes.borrow_mut().take_changed().into_iter().for_each(|name| queue.add(name));
-        while !is_sweep_due
-            && running.len() < WORKERS
-            && let Some(name) = queue.start_next()
-        {
-            running.push(async move { (reconcile::reconcile(context, &name).await, name) });
+        if !is_sweep_due && running.len() < WAVE {
+            let wave = iter::from_fn(|| queue.start_next()).take(WAVE);
+            running.extend(wave.map(async |name| (reconcile::reconcile(context, &name).await, name)));
         }
         if is_sweep_due && running.is_empty() {
             return Ok(());

@@ -20,8 +20,8 @@ use super::{
 };
 use crate::planted::Bug;
 
-/// The ledger is in memory anyway, and sled's default is 1 GiB.
-const CACHE_BYTES: u64 = 1 << 20;
+/// Reads come from the ledger, so only the pages that a commit rewrites need to be at hand. sled's default is 1 GiB.
+const CACHE_BYTES: u64 = 64 << 20;
 /// An inner page has about 256 keys of up to 1.3 KiB, and a leaf about 16 keys and pieces.
 const SEGMENT_BYTES: usize = 2 << 20;
 const PIECE_BYTES: usize = 16 << 10;
