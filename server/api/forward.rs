@@ -11,6 +11,7 @@ use futures::{StreamExt, future::BoxFuture, stream};
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
+use prost::bytes::{Bytes, BytesMut};
 use subtle::ConstantTimeEq;
 use tonic::{Code, Status, body::Body, transport::Channel};
 use tower::ServiceExt;
@@ -67,23 +68,38 @@ impl Leader {
     }
 }
 
-/// A reply that is cut off still ends in a status, and one that says to retry.
+/// A reply that is cut off still ends in a status, and one that says to retry. Only whole messages are passed on,
+/// since a client takes half of one for a fault of the server's, whatever status follows.
 fn with_an_end(body: Body, outdated: BoxFuture<'static, ()>) -> Body {
-    let frames = stream::unfold(Some((body, outdated)), async |state| {
-        let (mut body, mut outdated) = state?;
-        let frame = tokio::select! {
-            frame = body.frame() => frame.and_then(Result::ok),
-            () = &mut outdated => None,
-        };
-        let frame = frame.unwrap_or_else(|| {
-            let mut trailers = HeaderMap::new();
-            Status::from(Unavailable::OutcomeUnknown).add_header(&mut trailers).ok();
-            Frame::trailers(trailers)
-        });
-        let rest = frame.is_data().then_some((body, outdated));
-        Some((frame, rest))
+    let frames = stream::unfold(Some((body, outdated, BytesMut::new())), async |state| {
+        let (mut body, mut outdated, mut received) = state?;
+        loop {
+            if let Some(message) = take_message(&mut received) {
+                return Some((Frame::data(message), Some((body, outdated, received))));
+            }
+            let frame = tokio::select! {
+                frame = body.frame() => frame.and_then(Result::ok),
+                () = &mut outdated => None,
+            };
+            match frame.map(Frame::into_data) {
+                Some(Ok(data)) => received.extend_from_slice(&data),
+                Some(Err(trailers)) => return Some((trailers, None)),
+                None => {
+                    let mut trailers = HeaderMap::new();
+                    Status::from(Unavailable::OutcomeUnknown).add_header(&mut trailers).ok();
+                    return Some((Frame::trailers(trailers), None));
+                }
+            }
+        }
     });
     Body::new(StreamBody::new(frames.map(Ok::<_, Infallible>)))
+}
+
+/// gRPC puts a byte of flags and four of length before each message.
+fn take_message(received: &mut BytesMut) -> Option<Bytes> {
+    let header @ [_, length @ ..] = received.first_chunk::<5>()?;
+    let whole = header.len() + u32::from_be_bytes(*length) as usize;
+    (received.len() >= whole).then(|| received.split_to(whole).freeze())
 }
 
 fn failure(leader: &Endpoint, error: &(dyn Error + 'static)) -> Status {
@@ -92,4 +108,14 @@ fn failure(leader: &Endpoint, error: &(dyn Error + 'static)) -> Status {
     let reason = if was_sent { Reason::OutcomeUnknown } else { Reason::NotServing };
     let message = format!("cannot reach the leader at {leader}: {}; retry", causes().last().unwrap_or(error));
     status(Code::Unavailable, reason, message, vec![])
+}
+
+#[tokio::test]
+async fn a_reply_that_is_cut_off_ends_after_its_last_whole_message() {
+    let pieces = [&b"\0\0\0"[..], b"\0\x02hi\0\0\0\0\x09", b"half"];
+    let frames = stream::iter(pieces).map(|piece| Ok::<_, Infallible>(Frame::data(Bytes::from(piece))));
+    let reply = with_an_end(Body::new(StreamBody::new(frames)), Box::pin(std::future::pending()));
+    let reply = reply.collect().await.unwrap();
+    assert_eq!(Status::from_header_map(reply.trailers().unwrap()).unwrap().code(), Code::Unavailable);
+    assert_eq!(reply.to_bytes(), &b"\0\0\0\0\x02hi"[..]);
 }
