@@ -36,10 +36,7 @@ impl Client {
             let message = |data: &[u8]| proto::ImportRequest { data: data.to_vec(), validate_only };
             stream::iter(chunk.chunks(MESSAGE_BYTES).map(message).collect::<Vec<_>>())
         });
-        if self.servers.len() > 1 {
-            // The stream can be sent only once, so first find a server that answers.
-            call!(self, Retry::Always, list_pools, proto::ListPoolsRequest { page_size: 1, ..Default::default() }).ok();
-        }
+        self.find_a_server().await?;
         let reply = self.stub().import(messages).await.map_err(|status| self.error(&status))?;
         let proto::ImportResponse { pools, allocations, epoch } = reply.into_inner();
         Ok(Imported { pools, allocations, epoch })

@@ -10,19 +10,17 @@ use std::{
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::{Instant, sleep, timeout_at};
-use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
+use tonic::{Response, Status};
 
 use crate::{
     AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Credentials, CredentialsError, Endpoint,
-    Error, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest,
-    credentials::Bearer,
-    proto::{self, ipam_service_client::IpamServiceClient},
+    Error, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest, proto,
+    server::{Server, Stub},
     wire::{self, Decode, Encode, required},
 };
 
-pub(crate) type Stub = IpamServiceClient<InterceptedService<Channel, Bearer>>;
-
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
+const LONGEST_DEADLINE: Duration = Duration::from_secs(365 * 86_400);
 /// How long one of several servers may be silent before the next is asked. It doubles with each round.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -33,7 +31,7 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 /// Of several servers, one is used until it fails, and then the next.
 #[derive(Debug, Clone)]
 pub struct Client {
-    pub(crate) servers: Arc<[(Endpoint, Stub)]>,
+    servers: Arc<[Server]>,
     current: Arc<AtomicUsize>,
     pub(crate) endpoint: Endpoint,
     pub(crate) validate_only: bool,
@@ -64,10 +62,7 @@ impl Client {
     }
 
     fn unchecked(endpoint: Endpoint, credentials: Arc<Credentials>) -> Self {
-        let stub = |server: &Endpoint| {
-            IpamServiceClient::with_interceptor(server.channel(credentials.clone()), Bearer(credentials.clone()))
-        };
-        let servers = endpoint.each().map(|server| (server.clone(), stub(&server))).collect();
+        let servers = endpoint.each().map(|server| Server::new(server, credentials.clone())).collect();
         Self {
             servers,
             current: Arc::default(),
@@ -158,7 +153,7 @@ impl Client {
     /// Frees an owner's blocks.
     pub async fn release(&self, request: ReleaseRequest) -> Result<ReleaseOutcome, Error> {
         // Without a precondition, a repeat could free a grant made since the first try.
-        let guarded = request.uid.is_some() || request.revision.is_some();
+        let guarded = request.uid.as_deref().and_then(wire::given).is_some() || request.revision.is_some();
         let retry = if guarded { Retry::Always } else { Retry::IfNotDelivered };
         let request = proto::ReleaseRequest { validate_only: self.validate_only, ..request.encode() };
         Ok(call!(self, retry, release, request)?.try_into()?)
@@ -178,8 +173,31 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        const LONGEST_DEADLINE: Duration = Duration::from_secs(365 * 86_400);
         let deadline = Instant::now() + self.deadline.min(LONGEST_DEADLINE);
+        if retry == Retry::IfNotDelivered {
+            self.find_a_server().await?;
+        }
+        self.until(deadline, retry, attempt).await
+    }
+
+    /// Before a call that can be sent only once, and so cannot move on from a silent server.
+    pub(crate) async fn find_a_server(&self) -> Result<(), Error> {
+        if self.servers.len() == 1 {
+            return Ok(());
+        }
+        let probe = |mut stub: Stub| async move {
+            stub.list_pools(proto::ListPoolsRequest { page_size: 1, ..Default::default() }).await
+        };
+        match self.until(Instant::now() + self.deadline.min(LONGEST_DEADLINE), Retry::Always, probe).await {
+            Err(error) if error.is_unavailable() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn until<T, F>(&self, deadline: Instant, retry: Retry, attempt: impl Fn(Stub) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
         let mut pauses = backoff();
         // An early try that may have been applied must not be hidden by a later one that was not.
         let mut in_doubt = None;
@@ -188,9 +206,9 @@ impl Client {
         loop {
             let (first, mut failure) = (self.current.load(Ordering::Relaxed), None);
             for at in (first..self.servers.len()).chain(0..first) {
-                let (server, stub) = &self.servers[at];
+                let server = &self.servers[at].endpoint;
                 let until = if may_move_on { deadline.min(Instant::now() + patience) } else { deadline };
-                let error = match timeout_at(until, attempt(stub.clone())).await {
+                let error = match timeout_at(until, self.servers[at].call(&attempt)).await {
                     Ok(Ok(reply)) => return Ok(reply.into_inner()),
                     Ok(Err(status)) => Error::from_status(&status, server),
                     Err(_) => Error::timed_out(server, if until == deadline { self.deadline } else { patience }),
@@ -216,7 +234,7 @@ impl Client {
 
     /// That of the server in use.
     pub(crate) fn stub(&self) -> Stub {
-        self.servers[self.current.load(Ordering::Relaxed)].1.clone()
+        self.servers[self.current.load(Ordering::Relaxed)].stub()
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {

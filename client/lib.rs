@@ -43,6 +43,7 @@ mod paging;
 mod pool;
 mod revision;
 mod selector;
+mod server;
 mod span;
 mod text;
 mod watch;

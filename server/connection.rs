@@ -24,7 +24,7 @@ pub const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// So that one other host cannot use up the server's file descriptors.
 const CONNECTIONS_PER_HOST: usize = 512;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Default)]
 pub struct Peer {
     /// What history records if the caller has no other name.
     pub name: String,
@@ -111,4 +111,14 @@ impl AsyncWrite for Connection {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.transport.as_mut().poll_shutdown(context)
     }
+}
+
+#[test]
+fn a_host_with_too_many_connections_waits_for_one_to_close_and_holds_no_other_up() {
+    let (seats, host) = (Seats::default(), IpAddr::from([192, 0, 2, 1]));
+    let mut taken: Vec<_> = (0..1000).map_while(|_| seats.take(host)).collect();
+    assert_eq!(taken.len(), CONNECTIONS_PER_HOST);
+    assert!(seats.take([192, 0, 2, 2].into()).is_some());
+    taken.pop();
+    assert!(seats.take(host).is_some());
 }

@@ -76,7 +76,9 @@ impl Access {
     pub fn authenticate(&self, peer: &Peer, authorization: Option<&[u8]>) -> Result<Arc<Scope>, Unknown> {
         match &*self.policy.borrow() {
             // A socket's file mode is its guard. Whoever sends a token there asks to be held to it.
-            Some(policy) if !peer.is_unix || authorization.is_some() => policy.identify(peer, authorization),
+            Some(policy) if !peer.is_unix || authorization.is_some() => {
+                policy.identify(peer.certificate.as_ref().zip(self.tls.borrow().as_ref()), authorization)
+            }
             _ => Ok(Scope::unbounded(peer.name.clone()).into()),
         }
     }
@@ -110,6 +112,8 @@ impl Access {
     fn load_tls(&self) -> anyhow::Result<()> {
         if let (Some(certificate), Some(key)) = (&self.flags.tls_cert_file, &self.flags.tls_key_file) {
             self.tls.send_replace(Some(Tls::load(certificate, key, self.flags.tls_client_ca_file.as_deref())?));
+            // Who is trusted may have changed.
+            self.policy.send_modify(|_| {});
         }
         Ok(())
     }

@@ -8,8 +8,8 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
-use super::{Role, Scope};
-use crate::{connection::Peer, ledger::limits};
+use super::{Presented, Role, Scope, Tls};
+use crate::ledger::limits;
 
 const SHORTEST_TOKEN: usize = 16;
 const FORM: &str = "each of `callers` has name, role (reader, allocator or admin), token or certificate, \
@@ -91,8 +91,12 @@ impl Policy {
         parse().with_context(|| format!("cannot use the access file {}", path.display()))
     }
 
-    pub fn identify(&self, peer: &Peer, authorization: Option<&[u8]>) -> Result<Arc<Scope>, Unknown> {
-        let caller = match (authorization, &peer.certificate) {
+    pub fn identify(
+        &self,
+        certificate: Option<(&Presented, &Tls)>,
+        authorization: Option<&[u8]>,
+    ) -> Result<Arc<Scope>, Unknown> {
+        let caller = match (authorization, certificate) {
             (Some(header), _) => {
                 let (_, token) = header
                     .split_at_checked(7)
@@ -104,9 +108,8 @@ impl Policy {
                     self.0.iter().filter(|caller| caller.token.is_some_and(|token| token.ct_eq(&digest).into()));
                 matching.fold(None, |found, caller| found.or(Some(caller))).ok_or(Unknown::Token)?
             }
-            (None, Some(Err(why))) => return Err(Unknown::Untrusted(why.to_string())),
-            (None, Some(Ok(certificate))) => {
-                let names = names(certificate)?;
+            (None, Some((presented, tls))) => {
+                let names = names(tls.verify(presented).map_err(|why| Unknown::Untrusted(why.to_string()))?)?;
                 self.0
                     .iter()
                     .find(|caller| caller.certificate.as_ref().is_some_and(|name| names.contains(name)))

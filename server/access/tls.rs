@@ -1,6 +1,10 @@
 //! The server's side of TLS.
 
-use std::{io, path::Path, sync::Arc};
+use std::{
+    io,
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use anyhow::Context;
 use cidrd::pem::{read_authorities, read_certificates, read_key};
@@ -20,8 +24,13 @@ use tokio_rustls::{
     server::TlsStream,
 };
 
-/// A client's certificate in DER if it is trusted, and otherwise why it is not.
-pub type Presented = Result<Arc<[u8]>, Error>;
+/// A client's certificate and its chain. A connection can outlast the authorities that it began under.
+#[derive(Debug)]
+pub struct Presented {
+    leaf: CertificateDer<'static>,
+    chain: Vec<CertificateDer<'static>>,
+    trusted_by: Mutex<Option<Arc<dyn ClientCertVerifier>>>,
+}
 
 #[derive(Clone)]
 pub struct Tls {
@@ -51,14 +60,23 @@ impl Tls {
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Presented>)> {
         let stream = self.acceptor.accept(socket).await?;
         let chain = stream.get_ref().1.peer_certificates().and_then(<[_]>::split_first);
-        let verify =
-            |(leaf, rest)| self.clients.verify_client_cert(leaf, rest, UnixTime::now()).map(|_| leaf.as_ref().into());
-        let presented = chain.map(verify);
+        let presented =
+            chain.map(|(leaf, chain)| Presented { leaf: leaf.clone(), chain: chain.to_vec(), trusted_by: None.into() });
         Ok((stream, presented))
+    }
+
+    /// The client's certificate in DER, if these authorities trust it.
+    pub fn verify<'a>(&self, presented: &'a Presented) -> Result<&'a [u8], Error> {
+        let mut trusted_by = presented.trusted_by.lock().unwrap_or_else(PoisonError::into_inner);
+        if !trusted_by.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, &self.clients)) {
+            self.clients.verify_client_cert(&presented.leaf, &presented.chain, UnixTime::now())?;
+            *trusted_by = Some(self.clients.clone());
+        }
+        Ok(&presented.leaf)
     }
 }
 
-/// Leaves the chain to [`Tls::accept`]. A TLS 1.3 client that is refused in the handshake sees only a closed
+/// Leaves the chain to [`Tls::verify`]. A TLS 1.3 client that is refused in the handshake sees only a closed
 /// connection, and would retry without ever learning why. Health checks connect with no certificate anyway.
 #[derive(Debug)]
 struct ProofOfKeyAlone(Arc<dyn ClientCertVerifier>);

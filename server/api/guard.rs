@@ -100,7 +100,10 @@ impl Guarded {
             request = received_whole(request).await?;
         }
         match duty {
-            Duty::Leading(..) => drop(request.extensions_mut().insert(scope)),
+            Duty::Leading(..) => {
+                request.extensions_mut().insert(scope);
+                request.extensions_mut().insert(callers);
+            }
             Duty::Idle(why) => {
                 return Err(status(Code::Unavailable, Reason::NotServing, format!("{why}; retry"), vec![]));
             }

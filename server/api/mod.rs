@@ -223,7 +223,8 @@ impl IpamService for Api {
     type WatchStream = BoxStream<'static, Result<proto::WatchResponse, Status>>;
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
-        watch::start(self, open(request, Role::Reader)?).await.map(Response::new)
+        let callers = request.extensions().get().cloned().ok_or(Unknown::Anonymous)?;
+        watch::start(self, callers, open(request, Role::Reader)?).await.map(Response::new)
     }
 
     async fn list_history(&self, request: Request<proto::ListHistoryRequest>) -> Reply<proto::ListHistoryResponse> {

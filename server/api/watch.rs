@@ -31,7 +31,7 @@ struct Watcher {
     log: watch::Receiver<Log>,
     duties: Duties,
     scope: Arc<Scope>,
-    /// A change ends the watch, so that its caller resumes under its new scope, or not at all.
+    /// A change since the caller was authenticated ends the watch, so that its caller resumes under its new scope, or not at all.
     callers: PolicyChanges,
     filter: Filter,
     position: Revision,
@@ -42,10 +42,10 @@ struct Watcher {
 
 pub async fn start(
     api: &Api,
+    callers: PolicyChanges,
     (scope, request): (Arc<Scope>, proto::WatchRequest),
 ) -> Result<BoxStream<'static, Result<proto::WatchResponse, Status>>, Status> {
     let filter = parse_filter(&scope, &request)?;
-    let callers = api.access.changes();
     let _place = api.streams.clone().try_acquire_owned().map_err(|_| Unavailable::Overloaded)?;
     let mut duties = api.duties.clone();
     let log = duties.borrow_and_update().engine().ok_or(Unavailable::NotServing)?.log();

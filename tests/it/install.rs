@@ -36,10 +36,6 @@ async fn the_systemd_unit_is_valid_and_its_command_serves() {
     assert!(verified.code == Some(0) && !verified.stderr.contains("cidrd"), "{verified:?}");
 
     let setting = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap();
-    let line = format!(
-        "{} {}",
-        setting("Environment=").replace("/run/cidrd", here),
-        setting("ExecStart=").replace("/var/lib", here)
-    );
-    Process::spawn(&mut words("env", &line)).logs("serving").await;
+    let line = format!("{} {}", setting("Environment=").replace("/run/cidrd", here), setting("ExecStart="));
+    Process::spawn(words("env", &line).current_dir(here)).logs("serving").await;
 }

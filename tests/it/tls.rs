@@ -2,8 +2,12 @@
 
 use std::{fs, io::Write, net::TcpStream};
 
+use cidrd::{Client, Credentials, Filter};
+use futures::StreamExt;
+use tokio::time::timeout;
+
 use crate::support::{
-    CIDRD, Process, Ran, Server, assert_mentions, becomes, pki::Authority, plugin::Network, run, words,
+    CIDRD, PATIENCE, Process, Ran, Server, assert_mentions, becomes, pki::Authority, plugin::Network, run, words,
 };
 
 const TOKEN: &str = "a-token-of-some-length";
@@ -58,6 +62,28 @@ async fn a_new_certificate_is_served_without_a_restart() {
     becomes(Some(0), async || list(&server, &old, &token).code).await;
     old.write("cidrd.key", &fs::read_to_string(key).unwrap());
     becomes(Some(0), async || list(&server, &new, &token).code).await;
+}
+
+#[tokio::test]
+async fn an_open_connection_loses_a_dropped_authority_and_takes_up_a_renewed_certificate() {
+    let (old, new) = (Authority::new(), Authority::new());
+    let server = server(&old).await;
+    let read = |path: String| fs::read_to_string(path).unwrap();
+    let (certificate, key) = old.issue("ann");
+    let mut credentials = Credentials::default();
+    (credentials.cert_file, credentials.key_file) = (Some(certificate.into()), Some(key.into()));
+    credentials.ca_file = Some(old.write("servers.crt", &read(old.path("ca.crt"))).into());
+    credentials.server_name = Some("cidrd".into());
+    let client = Client::with_credentials(format!("https://{}", server.address).parse().unwrap(), credentials).unwrap();
+    let mut watch = client.watch_until_disconnected(&Filter::default(), None).await.unwrap();
+
+    old.write("ca.crt", &read(new.path("ca.crt")));
+    while timeout(PATIENCE, watch.next()).await.unwrap().unwrap().is_ok() {}
+    assert_mentions(client.list_pools(None).await.unwrap_err(), &["does not trust"]);
+    let (certificate, key) = new.issue("ann");
+    old.write("ann.crt", &read(certificate));
+    old.write("ann.key", &read(key));
+    client.list_pools(None).await.unwrap();
 }
 
 #[tokio::test]
