@@ -155,6 +155,8 @@ pub struct AdoptRequest {
     pub uid: Option<String>,
     /// If set, the allocation must be at this revision. That lets a new `uid` take it over.
     pub revision: Option<Revision>,
+    /// Fail if the owner holds a block that is not among these, and would lose it.
+    pub keep_held: bool,
 }
 
 /// Frees an owner's blocks.

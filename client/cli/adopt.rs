@@ -109,6 +109,8 @@ async fn check(
 ) -> Result<Result<AdoptRequest, String>, Failure> {
     let attempt = async {
         let mut request = AdoptRequest::new(&entry.owner, []).space(&session.space);
+        // The owner may be granted something between this check and the write.
+        request.keep_held = true;
         if let Some(held) = session.client.get_allocation(&session.space, &entry.owner).await? {
             if let Some(dropped) = held.cidrs().find(|cidr| !entry.blocks.contains(cidr)) {
                 return Ok(Err(format!(

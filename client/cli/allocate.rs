@@ -13,7 +13,7 @@ use crate::{Session, failure::Failure, input};
 pub struct Flags {
     owner: String,
     /// [default: chosen by the server among the auto_select pools]
-    #[arg(long, env = "CIDRD_POOL")]
+    #[arg(long, env = "CIDRD_POOL", value_parser = input::name)]
     pool: Option<String>,
     /// Only these families, in this order [default: those that other flags name, or else all of the pool's]
     #[arg(long, value_name = "ipv4|ipv6", value_delimiter = ',')]
@@ -40,13 +40,13 @@ pub struct Flags {
 #[derive(clap::Args)]
 pub struct Incarnation {
     /// The owner's incarnation
-    #[arg(long)]
+    #[arg(long, value_parser = input::name)]
     pub uid: Option<String>,
     /// Act only if the allocation is at this revision
     #[arg(long, value_name = "N")]
     revision: Option<u64>,
     /// The epoch of that revision
-    #[arg(long, value_name = "ID", requires = "revision")]
+    #[arg(long, value_name = "ID", requires = "revision", value_parser = input::name)]
     epoch: Option<String>,
 }
 

@@ -38,7 +38,7 @@ pub struct WatchFlags {
     #[arg(long, value_name = "N")]
     revision: Option<u64>,
     /// The epoch of that revision
-    #[arg(long, value_name = "ID", requires = "revision")]
+    #[arg(long, value_name = "ID", requires = "revision", value_parser = input::name)]
     epoch: Option<String>,
 }
 

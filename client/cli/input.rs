@@ -38,6 +38,11 @@ pub fn read_text(path: &Path) -> Result<String, Failure> {
     Err(Failure::input(format!("cannot read {}: {problem}", path.display())))
 }
 
+/// To the server an empty value is none, so a shell variable that was never set would lift a filter or a guard.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    cidrd::wire::given(text).ok_or("it is empty")
+}
+
 pub fn label(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
     Ok((key.trim().to_owned(), value.to_owned()))
@@ -54,7 +59,9 @@ pub fn carve(text: &str) -> Result<(Family, u8), String> {
 pub fn time(text: &str) -> Result<SystemTime, &'static str> {
     let text = text.trim();
     let local = || text.parse::<DateTime>().ok()?.to_zoned(TimeZone::system()).ok();
-    let ago = || Zoned::now().checked_sub(text.parse::<jiff::Span>().ok()?.abs()).ok();
+    // As a span, "14:00:00" would be 14 hours ago.
+    let span = text.parse::<jiff::Span>().ok().filter(|_| !text.contains(':'));
+    let ago = || Zoned::now().checked_sub(span?.abs()).ok();
     let time = text.parse::<Timestamp>().ok().or_else(|| local().or_else(ago).map(|zoned| zoned.timestamp()));
     time.map(Into::into).ok_or("write 2026-03-10T14:00:00Z, a local time such as '2026-03-10 14:00', or '2h ago'")
 }

@@ -28,13 +28,13 @@ pub struct Flags {
 #[derive(clap::Args)]
 pub struct FilterFlags {
     /// Only this pool
-    #[arg(long)]
+    #[arg(long, value_parser = input::name)]
     pool: Option<String>,
     /// Only this owner
-    #[arg(long)]
+    #[arg(long, value_parser = input::name)]
     owner: Option<String>,
     /// Only owners that start so
-    #[arg(long, value_name = "PREFIX")]
+    #[arg(long, value_name = "PREFIX", value_parser = input::name)]
     owner_prefix: Option<String>,
     /// Only what overlaps this address or CIDR
     #[arg(long, value_parser = Cidr::parse_block)]

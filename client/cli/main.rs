@@ -52,6 +52,7 @@ struct GlobalFlags {
     server: Endpoint,
     /// The routing domain
     #[arg(long, global = true, env = "CIDRD_SPACE", default_value = DEFAULT_SPACE, value_name = "NAME")]
+    #[arg(value_parser = input::name)]
     space: String,
     /// How to print results; csv is for allocations only
     #[arg(short, long, global = true, env = "CIDRD_OUTPUT", default_value = "table", value_name = "FORMAT")]

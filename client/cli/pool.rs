@@ -55,7 +55,7 @@ pub struct Create {
     #[arg(long, default_value = "blocks")]
     kind: PoolKind,
     /// The pool to carve the ranges from
-    #[arg(long, value_name = "POOL")]
+    #[arg(long, value_name = "POOL", value_parser = input::name)]
     parent: Option<String>,
     /// Have the server choose a range of this size from the parent
     #[arg(long, value_name = "FAMILY/LENGTH", value_parser = input::carve, value_delimiter = ',', requires = "parent")]

@@ -26,7 +26,7 @@ pub struct Flags {
     #[arg(short = 'l', long, conflicts_with_all = ["owner", "uid", "revision"])]
     selector: Option<Selector>,
     /// With --selector: only those in this pool
-    #[arg(long, conflicts_with = "owner")]
+    #[arg(long, conflicts_with = "owner", value_parser = crate::input::name)]
     pool: Option<String>,
     /// Do not ask
     #[arg(short, long)]

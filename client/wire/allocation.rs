@@ -132,6 +132,7 @@ impl Encode for AdoptRequest {
             revision,
             epoch,
             validate_only: false,
+            keep_held: self.keep_held,
         }
     }
 }
@@ -148,6 +149,7 @@ impl TryFrom<proto::AdoptRequest> for AdoptRequest {
             labels: request.labels.into_iter().collect(),
             uid: given(&request.uid),
             revision: decode_precondition(request.revision, &request.epoch),
+            keep_held: request.keep_held,
         })
     }
 }

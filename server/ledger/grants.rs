@@ -63,6 +63,11 @@ impl Ledger {
         let AdoptRequest { space, owner, uid, labels, .. } = request;
         let claim = Claim { space, owner, uid, labels, revision: request.revision.as_ref() };
         let held = self.held_by(space, owner);
+        if request.keep_held
+            && let Some(held) = held.as_ref().filter(|held| held.cidrs().any(|cidr| !request.blocks.contains(&cidr)))
+        {
+            return Err(Refusal::OwnerConflict { owner: owner.clone(), held: held.cidrs().collect() });
+        }
         let draft = self.draft(call, &claim, held.as_deref(), request.blocks.iter().copied());
         let allocation = match held {
             Some(held)

@@ -253,3 +253,24 @@ async fn a_page_of_the_largest_allocations_fits_in_a_default_client() {
     stream::iter(0..150).for_each_concurrent(50, async |at| drop(client.adopt(request(at)).await.unwrap())).await;
     assert_eq!(server.held().await.len(), 150);
 }
+
+#[tokio::test]
+async fn an_adopt_can_refuse_to_drop_what_is_held() {
+    let server = Server::start("--pool pods=10.0.0.0/16").await;
+    server.ctl("allocate web --pool pods").ok();
+    let adopt = async |blocks: &[&str]| {
+        let mut request = AdoptRequest::new("web", blocks.iter().copied().map(cidr));
+        request.keep_held = true;
+        server.client().adopt(request).await.map(drop).map_err(|error| error.reason())
+    };
+    assert_eq!(adopt(&["10.0.9.0/24"]).await, Err(Reason::OwnerConflict));
+    assert_eq!(adopt(&["10.0.0.0/24", "fd00::/64"]).await, Ok(()));
+}
+
+#[tokio::test]
+async fn a_call_that_cannot_be_repeated_passes_a_frozen_server_by() {
+    let (frozen, live) = tokio::join!(Server::start(""), Server::start(""));
+    frozen.process.signal(libc::SIGSTOP);
+    live.ctl(&format!("pool create pods 10.0.0.0/16 --server {},{}", frozen.url(), live.url())).ok();
+    live.ctl("pool get pods").ok();
+}

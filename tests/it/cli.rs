@@ -74,6 +74,9 @@ async fn release_by_selector_shows_and_asks_first() {
         server.ctl_with("release --selector env=dev", answer).fails(6, &["10.0.1.0/24", "Release these 2"]);
     }
     server.ctl("release --selector '' --yes").fails(2, &["every allocation"]);
+    for unset in ["-l env=dev --yes --pool ''", "-l env=dev --yes --space ''", "c --uid ' '"] {
+        server.ctl(&format!("release {unset}")).fails(2, &["it is empty"]);
+    }
     server.ctl("release --selector env=dev --dry-run").ok();
     assert_eq!(server.held().await.len(), 3);
     server.ctl_with("release --selector env=dev", "y\n").ok();
@@ -165,6 +168,7 @@ async fn whois_history_and_watch_tell_who_held_what() {
     server.ctl("release web").ok();
     assert_eq!(server.ctl("whois 10.0.0.7").ok(), "nobody holds 10.0.0.7 in space default\n");
     assert_mentions(server.ctl(&format!("whois 10.0.0.7 --at {then} -o yaml")).ok(), &["owner: web"]);
+    server.ctl("whois 10.0.0.7 --at 00:00:01").fails(2, &["a local time such as"]);
     server.ctl("whois 10.0.0.7 --at '2020-01-01 10:00'").fails(8, &["history reaches back only"]);
     assert_mentions(
         server.ctl("history --address 10.0.0.7 --since 1h").ok(),
