@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use cidrd::{AllocateRequest, Allocation, Cidr, Client, Family, ReleaseRequest};
+use cidrd::{AdoptRequest, AllocateRequest, Allocation, BlockRequest, Cidr, Client, Family, Reason, ReleaseRequest};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -34,6 +34,8 @@ pub struct NodeBlock<'a> {
     owner: String,
     /// The blocks, as the server last confirmed them.
     blocks: PathBuf,
+    /// Those that it last denied.
+    lost_blocks: PathBuf,
     this_boot: PathBuf,
     records: PathBuf,
     links: PathBuf,
@@ -59,6 +61,7 @@ impl<'a> NodeBlock<'a> {
             host,
             client: config.client()?,
             blocks: folder.join(digest(&owner)),
+            lost_blocks: folder.join(digest(&owner)).with_extension("lost"),
             owner,
             this_boot,
             records,
@@ -74,30 +77,63 @@ impl<'a> NodeBlock<'a> {
         Ok(files::read(&self.blocks)?.unwrap_or_default())
     }
 
-    /// The host's blocks: the server's word if it answers, and otherwise its last.
-    async fn current_blocks(&self) -> Result<Vec<Cidr>, Error> {
-        let (known, space) = (self.known_blocks()?, &self.config.ipam.space);
-        if !known.is_empty() {
-            let server =
-                self.client.clone().without_retries().with_deadline(CHECK_TIMEOUT.min(self.config.time_left() / 2));
-            match server.get_allocation(space, &self.owner).await {
-                Ok(held) if !held.iter().flat_map(Allocation::cidrs).eq(known.iter().copied()) => {}
-                _ => return Ok(known),
-            }
+    /// One call at a time asks for blocks and writes them down, so that an older answer never replaces a newer one.
+    async fn lock_blocks(&self) -> Result<File, Error> {
+        files::lock(&self.blocks.with_extension("lock"), self.config.deadline).await
+    }
+
+    /// The host's blocks: the server's word if it answers, and otherwise its last. None if they are lost.
+    async fn confirmed_blocks(&self) -> Result<Vec<Cidr>, Error> {
+        let known = self.known_blocks()?;
+        if known.is_empty() {
+            return Ok(known);
         }
-        // One call at a time asks and writes, so that an older answer never replaces a newer one.
-        let _lock = files::lock(&self.blocks.with_extension("lock"), self.config.deadline).await?;
-        let latest = self.known_blocks()?;
-        if latest != known && !latest.is_empty() {
-            return Ok(latest);
+        let server =
+            self.client.clone().without_retries().with_deadline(CHECK_TIMEOUT.min(self.config.time_left() / 2));
+        match server.get_allocation(&self.config.ipam.space, &self.owner).await {
+            Ok(held) if !held.iter().flat_map(Allocation::cidrs).eq(known.iter().copied()) => {}
+            Err(refusal) if !refusal.is_unavailable() => return Err(refusal.into()),
+            _ => return Ok(known),
         }
-        if !latest.is_empty() {
+        let _lock = self.lock_blocks().await?;
+        if self.known_blocks()? == known {
+            files::write(&self.lost_blocks, &known, Survive::PowerCut)?;
             files::write(&self.blocks, &[(); 0], Survive::PowerCut)?;
         }
-        let blocks: Vec<_> =
-            self.obtain(&self.client.clone().with_deadline(self.config.time_left())).await?.cidrs().collect();
-        files::write(&self.blocks, &blocks, Survive::PowerCut)?;
+        self.known_blocks()
+    }
+
+    async fn blocks_to_serve_from(&self) -> Result<Vec<Cidr>, Error> {
+        let confirmed = self.confirmed_blocks().await?;
+        if !confirmed.is_empty() {
+            return Ok(confirmed);
+        }
+        let _lock = self.lock_blocks().await?;
+        let mut blocks = self.known_blocks()?;
+        if blocks.is_empty() {
+            blocks.extend(self.obtain(&self.client.clone().with_deadline(self.config.time_left())).await?.cidrs());
+            files::write(&self.blocks, &blocks, Survive::PowerCut)?;
+        }
         Ok(blocks)
+    }
+
+    /// Pods may still use blocks that the server has forgotten, as it does in a restore. Takes them back if they are free.
+    async fn regain(&self, server: &Client, mut request: AllocateRequest) -> Result<Option<Allocation>, Error> {
+        let Some(lost) = files::read::<Vec<Cidr>>(&self.lost_blocks)? else { return Ok(None) };
+        let mut adoption = AdoptRequest::new(&self.owner, lost.iter().copied()).space(&request.space);
+        (adoption.labels, adoption.keep_held) = (request.labels.clone(), true);
+        request.blocks = lost.into_iter().map(BlockRequest::exact).collect();
+        match server.allocate(request).await {
+            Ok(regained) => Ok(Some(regained)),
+            Err(error) if error.is_unavailable() => Err(error.into()),
+            Err(error) if error.reason() == Reason::PoolPaused => {
+                if !server.clone().validate_only(true).adopt(adoption.clone()).await?.conflicts.is_empty() {
+                    return Ok(None);
+                }
+                Ok(Some(server.adopt(adoption).await?.allocation))
+            }
+            Err(_) => Ok(None),
+        }
     }
 
     async fn obtain(&self, server: &Client) -> Result<Allocation, Error> {
@@ -109,6 +145,9 @@ impl<'a> NodeBlock<'a> {
         }
         let mut request = AllocateRequest::new(&self.owner).space(&ipam.space).pool(&ipam.pool);
         request.labels = self.host.labels(&self.config.network);
+        if let Some(regained) = self.regain(server, request.clone()).await? {
+            return Ok(regained);
+        }
         let allocation = server.allocate(request).await?;
         if let Some(block) = allocation.cidrs().find(|&block| usable(block).is_empty()) {
             server.release(ReleaseRequest::of(&allocation)).await?;
@@ -224,7 +263,7 @@ fn address_at(block: Cidr, bits: u128) -> IpAddr {
 
 impl Ipam for NodeBlock<'_> {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error> {
-        let blocks = self.current_blocks().await?;
+        let blocks = self.blocks_to_serve_from().await?;
         let _lock = self.lock().await?;
         self.assign(attachment, &blocks, false)
     }
@@ -238,8 +277,12 @@ impl Ipam for NodeBlock<'_> {
 
     async fn held(&self, attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
         let Some(record) = self.record(attachment)? else { return Ok(Vec::new()) };
-        let (blocks, held) =
-            (self.current_blocks().await?, Vec::from_iter(record.addresses.iter().map(|held| held.address)));
+        let blocks = match self.config.ipam.block_owner {
+            // Another owner's blocks are only ever read.
+            Some(_) => self.blocks_to_serve_from().await?,
+            None => self.confirmed_blocks().await?,
+        };
+        let held = Vec::from_iter(record.addresses.iter().map(|held| held.address));
         match held.iter().find(|&&address| !blocks.iter().any(|block| block.contains(address.into()))) {
             Some(address) => Err(Error::new(Code::NotHeld, format!("{address} is in a block that the host has lost"))),
             None => Ok(held),
@@ -253,16 +296,18 @@ impl Ipam for NodeBlock<'_> {
     }
 
     async fn status(&self) -> Result<(), Error> {
-        if self.known_blocks()?.is_empty() {
+        let unavailable = |error: Error| Error::new(Code::Unavailable, error.message);
+        let blocks = self.confirmed_blocks().await.map_err(unavailable)?;
+        if blocks.is_empty() {
             let trial =
                 self.client.clone().without_retries().with_deadline(self.config.time_left()).validate_only(true);
-            return self.obtain(&trial).await.map(drop).map_err(|error| Error::new(Code::Unavailable, error.message));
+            return self.obtain(&trial).await.map(drop).map_err(unavailable);
         }
-        self.current_blocks().await?.into_iter().try_for_each(|block| self.next_free(block).map(drop))
+        blocks.into_iter().try_for_each(|block| self.next_free(block).map(drop))
     }
 
     async fn adopt(&self, attachment: &Attachment) -> Result<(), Error> {
-        let blocks = self.current_blocks().await?;
+        let blocks = self.blocks_to_serve_from().await?;
         let _lock = self.lock().await?;
         self.assign(attachment, &blocks, true).map(drop)
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
+    Server, assert_mentions,
     plugin::{self, MODES, Network, addresses, assert_error},
     run,
 };
@@ -139,4 +139,36 @@ async fn a_node_block_serves_without_the_server_until_it_is_lost() {
     assert_error(agents.call("ADD", "b"), 11, "holds no block");
     server.process.kill();
     assert_error(agents.impatient().call("ADD", "b"), 11, "cannot connect");
+}
+
+#[tokio::test]
+async fn only_an_add_takes_a_node_block_and_it_takes_back_one_that_a_restore_forgot() {
+    let mut server = plugin::server("").await;
+    let backup = server.ctl("export").ok();
+    let (network, late) = (Network::new(&server, "node-block"), Network::new(&server, "node-block"));
+    network.add("a");
+    late.add("a");
+    server.lose_everything().await;
+    server.ctl_with("import -", backup).ok();
+    server.ctl("adopt other 10.2.16.0/20").ok();
+
+    network.call("STATUS", "").ok();
+    assert_error(network.with("prevResult ips", json!([])).call("CHECK", "a"), 102, "has lost");
+    assert_eq!(server.held().await.len(), 1);
+    assert_eq!(network.add("b"), "10.2.0.3/20,fd02::3/64");
+    assert_error(late.call("ADD", "b"), 11, "paused");
+    assert_eq!(server.held().await.len(), 2);
+}
+
+#[tokio::test]
+async fn a_refusal_is_not_taken_for_a_silent_server() {
+    let folder = tempfile::tempdir().unwrap();
+    let (access, token) = (folder.path().join("access.yaml"), folder.path().join("token"));
+    std::fs::write(&access, "callers: [{name: cni, role: allocator, token: a-token-of-some-length}]").unwrap();
+    std::fs::write(&token, "a-token-of-some-length").unwrap();
+    let server = Server::start(&format!("--pool node-block=10.2.0.0/16 --access-file {}", access.display())).await;
+    let network = Network::new(&server, "node-block").with("ipam tokenFile", token.to_str());
+    network.add("a");
+    std::fs::write(&token, "a-token-that-was-revoked").unwrap();
+    assert_error(network.call("ADD", "b"), 103, "token is not known");
 }

@@ -196,14 +196,24 @@ async fn the_first_call_after_a_reboot_frees_the_last_boot_but_no_add_beside_it(
 #[ignore = "needs root, to change the hardware's ID in a mount namespace; run tests/run"]
 async fn a_cloned_data_dir_becomes_a_new_host_and_frees_nothing() {
     let server = plugin::server("").await;
-    let hardware = |id| {
+    let booted = |boot: &str, firmware: &str, cards: &[&str]| {
+        let mut files = vec![("dmi/id".to_owned(), "product_uuid", firmware), (String::new(), "boot", boot)];
+        for card in cards {
+            let facts = [("device", ""), ("addr_assign_type", "0"), ("address", card)];
+            files.extend(facts.map(|(name, text)| (format!("net/{card}"), name, text)));
+        }
+        let write = |(folder, name, text)| {
+            format!("; /bin/mkdir -p /sys/class/{folder}; echo {text} >/sys/class/{folder}/{name}")
+        };
+        let files: String = files.into_iter().map(write).collect();
         format!(
-            "/bin/mount -t tmpfs none /sys/class; /bin/mkdir -p /sys/class/dmi/id; echo {id} >/sys/class/dmi/id/product_uuid"
+            "/bin/mount -t tmpfs none /sys/class{files}; /bin/mount --bind /sys/class/boot /proc/sys/kernel/random/boot_id"
         )
     };
-    for mode in MODES {
+    let clones = [booted("1", "two", &[]), booted("2", "one", &["other"])];
+    for (mode, cloned_to) in MODES.into_iter().flat_map(|mode| clones.iter().map(move |clone| (mode, clone))) {
         let (mut original, mut clone) = (Network::new(&server, mode), Network::new(&server, mode));
-        (original.mounts, clone.mounts) = (hardware("one"), hardware("two"));
+        (original.mounts, clone.mounts) = (booted("1", "one", &["card"]), cloned_to.clone());
         let first = original.add("a");
         copy(&original.data_dir(), &clone.data_dir());
         clone.del("a");
@@ -211,5 +221,11 @@ async fn a_cloned_data_dir_becomes_a_new_host_and_frees_nothing() {
         assert_ne!(clone.add("a"), first);
         assert!(holds(&original, "a"));
         assert_eq!(original.add("a"), first);
+
+        let ids = || fs::read_dir(original.data_dir().join("state")).unwrap().map(|id| id.unwrap().path());
+        let (before, mut upgraded) = (Vec::from_iter(ids()), original.with("name", "net"));
+        upgraded.mounts = booted("3", "one", &["added", "card"]);
+        upgraded.add("b");
+        assert_eq!(Vec::from_iter(ids()), before);
     }
 }
