@@ -4,13 +4,26 @@
 //! allow each change, a call must have caused it, and each answer must be true at some revision that lies
 //! between all that was known before the call began and all that was asked after it ended.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use cidrd::Cidr;
 
 use super::history::{Answer, Call, Change, Grant, History, Moment, Question};
 
 /// The owners that compete for a pool with room for only so many.
 pub const CONTENDERS: &str = "hot/";
 pub const ROOM: usize = 16;
+/// The owners whose blocks each Adopt replaces.
+pub const MOVERS: &str = "moving/";
+
+/// Outside every pool, and no other call's.
+pub fn blocks_adopted_by(call: Moment) -> [Cidr; 2] {
+    let ipv4 = Ipv4Addr::from_bits(0x8000_0000 + u32::try_from(call).unwrap());
+    [IpAddr::from(ipv4).into(), IpAddr::from(Ipv6Addr::from_bits((0xfd03 << 112) + u128::from(call))).into()]
+}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Breach {
@@ -57,11 +70,12 @@ impl<'a> Model<'a> {
                         Breach::HalfGrant,
                         change,
                     )?;
-                    ensure(
-                        grant.revision == revision && model.held(&grant.owner, revision).is_none(),
-                        Breach::Unexplained,
-                        change,
-                    )?;
+                    let is_allowed = if grant.owner.starts_with(MOVERS) {
+                        grant.blocks == blocks_adopted_by(grant.call)
+                    } else {
+                        model.held(&grant.owner, revision).is_none()
+                    };
+                    ensure(grant.revision == revision && is_allowed, Breach::Unexplained, change)?;
                     for block in &grant.blocks {
                         let before = taken.range(..=block.last_address()).next_back();
                         ensure(before.is_none_or(|(_, last)| *last < block.address()), Breach::TwoOwners, change)?;
@@ -210,7 +224,7 @@ fn explain_the_rest(model: &Model, explained: &HashSet<u64>, in_doubt: Vec<(&Cal
                 matches!(by_name.remove(call), Some((Question::UpdatePool, floor)) if floor < revision)
             }
             Change::Granted(grant) => {
-                matches!(by_name.remove(&grant.call), Some((Question::Allocate { owner }, floor)) if *owner == grant.owner && floor < revision)
+                matches!(by_name.remove(&grant.call), Some((Question::Allocate { owner } | Question::Adopt { owner }, floor)) if *owner == grant.owner && floor < revision)
             }
             Change::Freed(grant) => [Some(grant.revision), None].into_iter().any(|precondition| {
                 releases

@@ -17,6 +17,7 @@ pub struct Grant {
 #[derive(Debug, Clone)]
 pub enum Question {
     Allocate { owner: String },
+    Adopt { owner: String },
     Release { owner: String, revision: Option<u64> },
     Get { owner: String },
     List { prefix: &'static str },

@@ -6,8 +6,8 @@ use std::{
 };
 
 use cidrd::{
-    AllocateRequest, Allocation, Client, Error, Event, Filter, Labels, PoolField, PoolSpec, Reason, ReleaseOutcome,
-    ReleaseRequest, Revision, UpdatePoolRequest,
+    AdoptRequest, AllocateRequest, Allocation, Client, Error, Event, Filter, Labels, PoolField, PoolSpec, Reason,
+    ReleaseOutcome, ReleaseRequest, Revision, UpdatePoolRequest,
 };
 use fastrand::Rng;
 use futures::TryStreamExt;
@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    check::CONTENDERS,
+    check::{CONTENDERS, MOVERS, blocks_adopted_by},
     history::{Answer, Call, Change, Delivery, Grant, History, Moment, Question, Watch},
 };
 use crate::support::{PATIENCE, cidr};
@@ -203,6 +203,8 @@ fn choose(random: &mut Rng, last_seen: Option<Grant>) -> Question {
         (..730, _) => Question::Allocate { owner: format!("kept/{:x}", random.u64(..)) },
         (..750, _) => Question::List { prefix: CONTENDERS },
         (750, _) => Question::UpdatePool,
+        (..790, _) => Question::Adopt { owner: format!("{MOVERS}{}", random.u8(..4)) },
+        (..810, _) => Question::Get { owner: format!("{MOVERS}{}", random.u8(..4)) },
         _ => Question::Get { owner },
     }
 }
@@ -219,6 +221,11 @@ async fn ask(client: &Client, call: Moment, question: &Question, random: &mut Rn
             let mut request = AllocateRequest::new(owner).pool(owner.split('/').next().unwrap());
             request.labels = labels(call, random.u8(..100) == 0);
             Answer::Held(grant_of(&client.allocate(request).await?))
+        }
+        Question::Adopt { owner } => {
+            let mut request = AdoptRequest::new(owner, blocks_adopted_by(call));
+            request.labels = labels(call, false);
+            Answer::Held(grant_of(&client.adopt(request).await?.allocation))
         }
         Question::Release { owner, revision } => {
             let mut request = ReleaseRequest::new(owner);

@@ -16,7 +16,7 @@ use fastrand::Rng;
 
 use self::{
     check::{Breach, Verdict, check},
-    history::Answer,
+    history::{Answer, History},
     load::{Load, Recorder},
     on_sled::OnSled,
     program::Program,
@@ -37,6 +37,23 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
 }
 
+fn save(history: &History, name: &str, seed: u64) {
+    let path = format!("{}/{name}-seed-{seed}.history", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&path, history.lines()).unwrap();
+    println!("{name}: the history is in {path}");
+}
+
+/// A run that stalls ends in a panic, with no verdict.
+struct SaveOnPanic<'a>(Recorder, &'a str, u64);
+
+impl Drop for SaveOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            save(&self.0.state().history, self.1, self.2);
+        }
+    }
+}
+
 /// Each round has every fault, in an order of its own. Between two faults the service must get work done.
 async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) -> Verdict {
     let (seed, started) = (setting("CIDRD_FAULT_SEED", 1), Instant::now());
@@ -44,6 +61,7 @@ async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) 
     let mut random = Rng::with_seed(seed);
     let load = Load::start(&site.servers(), &mut random).await;
     let (recorder, mut injected, mut casualty) = (load.recorder.clone(), BTreeMap::<_, u32>::new(), None);
+    let _on_panic = SaveOnPanic(recorder.clone(), name, seed);
     let plan = (0..rounds).flat_map(|_| {
         let mut round = round.to_vec();
         random.shuffle(&mut round);
@@ -82,9 +100,7 @@ async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) 
         started.elapsed()
     );
     if verdict.is_err() {
-        let path = format!("{}/{name}-seed-{seed}.history", env!("CARGO_TARGET_TMPDIR"));
-        std::fs::write(&path, history.lines()).unwrap();
-        println!("{name}: the history is in {path}");
+        save(&history, name, seed);
     } else if injected.contains_key("ClockJump") {
         assert!(recorder.state().saw_clock_jump, "libfaketime is missing");
     }
