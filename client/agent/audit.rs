@@ -19,6 +19,7 @@ use crate::{
     follow::ranges_of,
     node::Node,
     nodes::Nodes,
+    pools,
     settings::Settings,
     sources::{self, host_prefix},
 };
@@ -183,7 +184,9 @@ impl Audit {
         let prefix = self.settings.owner_prefix();
         let mut held: BTreeMap<_, _> =
             allocations.iter().filter_map(|it| Some((it.owner.strip_prefix(&prefix)?, it))).collect();
-        let mut steps = Vec::new();
+        let pool =
+            self.pools.iter().map(|pool| &pool.spec).find(|spec| Some(&spec.name) == self.settings.pool.as_ref());
+        let mut steps = pools::planned(pool, &self.settings, cluster_id, &self.services);
         for node in self.nodes.iter() {
             let (name, blocks) = (&node.name, listed(&node.blocks));
             steps.extend(match held.remove(name.as_str()) {

@@ -153,8 +153,10 @@ async fn serve(
     next_sweep: impl Future<Output = ()>,
 ) -> Result<(), Interruption> {
     let mut queue = Queue::default();
-    context.nodes.borrow().iter().for_each(|node| queue.add(node.name.clone()));
-    context.record.borrow().allocations.keys().for_each(|name| queue.add(name.clone()));
+    for node in context.nodes.borrow().iter() {
+        if node.blocks.is_empty() { queue.add(node.name.clone()) } else { queue.add_routine(node.name.clone()) }
+    }
+    context.record.borrow().allocations.keys().for_each(|name| queue.add_routine(name.clone()));
 
     let (mut next_sweep, mut is_sweep_due) = (pin!(next_sweep), false);
     let mut look_for_room = tokio::time::interval(LOOK_FOR_ROOM);

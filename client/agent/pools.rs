@@ -36,9 +36,7 @@ pub async fn prepare(context: &Context<'_>) -> Result<(), Interruption> {
         return Ok(());
     }
 
-    let mut new = PoolSpec::new(name, []);
-    (new.space, new.paused) = (settings.space.clone(), true);
-    let base = current.as_ref().map_or(new, |pool| pool.spec.clone());
+    let base = current.as_ref().map_or_else(|| new_pool(name, settings), |pool| pool.spec.clone());
     let wanted =
         in_line(base, settings, &context.cluster_id, &context.service_ranges()).map_err(Interruption::Fatal)?;
     let saved = match current.map(|pool| UpdatePoolRequest::between(&pool, wanted.clone())) {
@@ -61,6 +59,37 @@ pub async fn prepare(context: &Context<'_>) -> Result<(), Interruption> {
     info!(pool = name, ranges = listed(&spec.ranges), draining = listed(&spec.draining_ranges), "set up the pool");
     saved.warnings.iter().for_each(|warning| warn!(pool = name, "{warning}"));
     Ok(())
+}
+
+fn new_pool(name: &str, settings: &Settings) -> PoolSpec {
+    let mut new = PoolSpec::new(name, []);
+    (new.space, new.paused) = (settings.space.clone(), true);
+    new
+}
+
+/// What a sweep would do to the cluster's pool, in words.
+pub fn planned(current: Option<&PoolSpec>, settings: &Settings, cluster_id: &str, services: &[Cidr]) -> Vec<String> {
+    let Some(name) = settings.pool.as_ref().filter(|_| settings.manages_pool()) else { return Vec::new() };
+    let Some(before) = current else {
+        return vec![format!("create pool {name} with {}", listed(&settings.cluster_ranges))];
+    };
+    let after = match in_line(before.clone(), settings, cluster_id, services) {
+        Ok(after) => after,
+        Err(why) => return vec![format!("stop the agent: {why}")],
+    };
+    let aspects = |spec: &PoolSpec| {
+        let sizes = spec.families().map(|family| format!("{family} /{}", spec.prefix_length(family)));
+        [
+            ("ranges", listed(&spec.ranges)),
+            ("draining ranges", listed(&spec.draining_ranges)),
+            ("exclusions", listed(&spec.exclusions)),
+            ("block sizes", listed(sizes)),
+        ]
+    };
+    let changed = aspects(before).into_iter().zip(aspects(&after)).filter(|(before, after)| before != after);
+    let changes =
+        changed.map(|((what, from), (_, to))| format!("change the {what} of pool {name} from [{from}] to [{to}]"));
+    changes.chain(before.paused.then(|| format!("reopen pool {name}"))).collect()
 }
 
 /// Once every Node is adopted: reopens the pools that this agent manages, and deletes unused host prefixes.
@@ -150,6 +179,25 @@ mod tests {
         assert_eq!(ranges(&spec), ("10.1.0.0/16, 10.0.0.0/16".into(), "10.1.0.0/16".into()));
         let spec = restart(spec, "--cluster-cidr 10.0.0.0/15").unwrap();
         assert_eq!(ranges(&spec), ("10.0.0.0/15".into(), String::new()));
+    }
+
+    #[test]
+    fn an_audit_tells_what_new_flags_would_change() {
+        let spec = restart(PoolSpec::new("kubernetes-pods", []), "--cluster-cidr 10.0.0.0/16").unwrap();
+        let plan = |spec, range| {
+            let settings =
+                Settings::new(&Flags::parse_from(["cidrd-agent", "--cluster-cidr", range]).run.plan).unwrap();
+            planned(spec, &settings, "id", &[])
+        };
+        assert_eq!(plan(None, "10.0.0.0/16"), ["create pool kubernetes-pods with 10.0.0.0/16"]);
+        assert_eq!(plan(Some(&spec), "10.0.0.0/16"), [""; 0]);
+        assert_eq!(
+            plan(Some(&spec), "10.9.0.0/16"),
+            [
+                "change the ranges of pool kubernetes-pods from [10.0.0.0/16] to [10.0.0.0/16, 10.9.0.0/16]",
+                "change the draining ranges of pool kubernetes-pods from [] to [10.0.0.0/16]"
+            ]
+        );
     }
 
     #[test]

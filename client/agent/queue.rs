@@ -1,7 +1,8 @@
 //! Which Node to look at next. A name is never handed out twice at once, and a change to it is never missed.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque, hash_map::Entry},
+    iter,
     time::Duration,
 };
 
@@ -13,6 +14,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 #[derive(Default)]
 pub struct Queue {
     ready: VecDeque<String>,
+    /// For when nothing else is ready. A name stays here when it is added in earnest, and is then skipped.
+    routine: VecDeque<String>,
     states: HashMap<String, State>,
     failures: HashMap<String, u32>,
     retries: DelayQueue<String>,
@@ -23,6 +26,7 @@ pub struct Queue {
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
+    Routine,
     Ready,
     Running,
     /// Changed while it was running.
@@ -35,15 +39,23 @@ impl Queue {
         match self.states.get_mut(&name) {
             Some(State::Ready | State::RunAgain) => {}
             Some(state @ State::Running) => *state = State::RunAgain,
-            Some(State::Parked) | None => {
+            Some(State::Routine | State::Parked) | None => {
                 self.states.insert(name.clone(), State::Ready);
                 self.ready.push_back(name);
             }
         }
     }
 
+    pub fn add_routine(&mut self, name: String) {
+        if let Entry::Vacant(state) = self.states.entry(name.clone()) {
+            state.insert(State::Routine);
+            self.routine.push_back(name);
+        }
+    }
+
     pub fn start_next(&mut self) -> Option<String> {
-        let name = self.ready.pop_front()?;
+        let is_routine = |name: &String| self.states.get(name) == Some(&State::Routine);
+        let name = self.ready.pop_front().or_else(|| iter::from_fn(|| self.routine.pop_front()).find(is_routine))?;
         self.states.insert(name.clone(), State::Running);
         Some(name)
     }
@@ -76,7 +88,7 @@ impl Queue {
         for group in self.parked.values_mut() {
             // A name stays in its group when a change to the Node takes it out of the parked state.
             let still_parked =
-                std::iter::from_fn(|| group.pop_front()).filter(|name| self.states.get(name) == Some(&State::Parked));
+                iter::from_fn(|| group.pop_front()).filter(|name| self.states.get(name) == Some(&State::Parked));
             woken.extend(still_parked.take(count));
         }
         self.parked.retain(|_, group| !group.is_empty());
@@ -118,6 +130,14 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn routine_looks_wait_for_all_others() {
+        let mut queue = Queue::default();
+        ["a", "b"].into_iter().for_each(|name| queue.add_routine(name.into()));
+        ["new", "b"].into_iter().for_each(|name| queue.add(name.into()));
+        assert_eq!(Vec::from_iter(iter::from_fn(|| queue.start_next())), ["new", "b", "a"]);
+    }
+
+    #[tokio::test]
     async fn waking_takes_the_longest_waiter_of_each_group() {
         let mut queue = Queue::default();
         for (name, wanted) in [("a", "x"), ("b", "x"), ("c", "y")] {
@@ -126,6 +146,6 @@ mod tests {
             queue.park(name, wanted.into());
         }
         queue.wake(1);
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| queue.start_next())), ["a", "c"]);
+        assert_eq!(Vec::from_iter(iter::from_fn(|| queue.start_next())), ["a", "c"]);
     }
 }

@@ -26,7 +26,7 @@ pub async fn reconcile(context: &Context<'_>, name: &str) -> Result<Outcome, Pro
     let node = context.nodes.borrow().get(name);
     let Some(node) = node else { return outcome };
     // Neither holds the other up: a Node that waits for blocks still gets its addresses.
-    let status = cloud::update_status(context, &node).await;
+    let status = cloud::update_status(context, &node, matches!(outcome, Ok(Outcome::Assigned))).await;
     outcome.and_then(|outcome| status.map(|()| outcome))
 }
 
@@ -196,16 +196,18 @@ async fn release(context: &Context<'_>, name: &str, held: &Allocation) -> Result
     Ok(host_prefix::clean_up_after(context, held).await?)
 }
 
-/// What the server has under the Node's name, unless that is another cluster's.
+/// What the server has under the Node's name, unless that is another cluster's or out of the agent's scope.
 async fn read_allocation(context: &Context<'_>, node: &Node) -> Result<Option<Allocation>, Problem> {
-    let held = context.server.get_allocation(&context.settings.space, &context.owner(&node.name)).await?;
-    match held.as_ref().and_then(|held| context.other_cluster(held)) {
-        Some(other) => {
-            context.unadoptable.borrow_mut().insert(node.name.clone());
-            Err(Problem::Refused(context.name_clash(other)))
+    let refusal = match context.server.get_allocation(&context.settings.space, &context.owner(&node.name)).await {
+        Err(error) if error.reason() == Reason::PermissionDenied => error.to_string(),
+        held => {
+            let held = held?;
+            let Some(other) = held.as_ref().and_then(|held| context.other_cluster(held)) else { return Ok(held) };
+            context.name_clash(other)
         }
-        None => Ok(held),
-    }
+    };
+    context.unadoptable.borrow_mut().insert(node.name.clone());
+    Err(Problem::Refused(refusal))
 }
 
 /// Reads the Node live, and fails if this incarnation is gone. If it is not, every other one is dead.

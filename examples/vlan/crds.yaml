@@ -39,6 +39,8 @@ spec:
               properties:
                 cluster:
                   type: string
+                  pattern: ^[a-z0-9][-.a-z0-9]*$
+                  maxLength: 253
                   x-kubernetes-validations: [{rule: self == oldSelf, message: a machine cannot change clusters}]
             status:
               type: object

@@ -197,3 +197,22 @@ async fn a_reused_range_waits_for_the_old_node_and_the_condition_is_repaired() {
     cluster.delete("old").await;
     assert_eq!(cluster.served("new").await, "10.8.0.0/24");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_source_flag_wins_and_no_other_block_passes_for_the_clouds() {
+    let (cluster, server, gce) = tokio::join!(Cluster::start(), Server::start(""), Gce::start());
+    let flags = "--cidr-allocator-type CloudAllocator --ipv6-source pool --cluster-cidr 10.0.0.0/16,fd00::/56";
+    let _agent = gce.agent(&cluster, &cluster.kubeconfig, &server, &format!("{flags} --allow-pinning"));
+    let (mut pinned, mut earlier) = (node("pinned"), node("earlier"));
+    pinned["metadata"] = json!({"annotations": {"cidrd.io/pod-cidrs": "10.0.9.0/24"}});
+    earlier["spec"]["podCIDR"] = "10.0.7.0/24".into();
+    for (at, (name, node)) in [("new", node("new")), ("pinned", pinned), ("earlier", earlier)].into_iter().enumerate() {
+        gce.add(name, aliased(&format!("10.8.{at}.0/24")));
+        cluster.create(name, node).await;
+    }
+    assert_eq!(cluster.served("new").await, "10.8.0.0/24,fd00::/64");
+    cluster.warns("pinned", "CIDRAssignmentFailed", &["cidrd.io/pod-cidrs", "no pool gives"]).await;
+    cluster.warns("earlier", "CIDRAssignmentFailed", &["routes 10.8.2.0/24"]).await;
+    assert_eq!(conditions(&cluster, "earlier").await, [""; 0]);
+}

@@ -168,3 +168,14 @@ async fn a_new_mask_size_locks_no_host_out_and_a_waiting_successor_frees_the_old
     assert_eq!(cluster.served("new").await, cidr("2001:db8:0:0:3::/80").to_string());
     becomes("", async || server.held_by("node/kubernetes/reborn").await).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_node_never_draws_from_another_hosts_prefix_inside_its_own() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    let _agent = cluster.agent(&server, "--ipv6-source host-prefix");
+    cluster.create("inner", on("2001:db8:a:0:0:1::1/96")).await;
+    cluster.served("inner").await;
+    cluster.create("outer", on("2001:db8:a::2/64")).await;
+    cluster.warns("outer", "CIDRAssignmentFailed", &["overlaps pool"]).await;
+}

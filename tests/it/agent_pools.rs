@@ -90,3 +90,33 @@ async fn service_cidrs_are_excluded_as_they_come_and_go() {
     cluster.kubectl("delete servicecidr more", "").ok();
     becomes(json!(["10.96.0.0/16"]), exclusions).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_node_waits_for_a_family_whose_only_pool_is_draining() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    server.ctl("pool create v4 10.1.0.0/16 --auto-select").ok();
+    server.ctl("pool create v6 fd01::/48 --auto-select").ok();
+    server.ctl("pool drain v6").ok();
+    let _agent = cluster.agent(&server, "--select-pools");
+    cluster.join("a").await;
+    cluster.warns("a", "CIDRNotAvailable", &[]).await;
+    server.ctl("pool create next fd02::/48 --auto-select").ok();
+    assert_eq!(cluster.served("a").await, "10.1.0.0/24,fd02::/64");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_node_that_is_adopted_out_of_the_agents_scope_holds_no_other_up() {
+    let cluster = Cluster::start().await;
+    let (access, token) = (cluster.folder.path().join("access.yaml"), cluster.folder.path().join("cidrd-token"));
+    std::fs::write(&access, "callers: [{name: a, role: allocator, pools: [pods], token: a-token-of-some-length}]")
+        .unwrap();
+    std::fs::write(&token, "a-token-of-some-length").unwrap();
+    let server = Server::start(&format!("--pool pods=10.0.0.0/16 --access-file {}", access.display())).await;
+    cluster.join_with("stray", "192.168.0.0/24").await;
+    for (name, block) in [("a", "10.0.0.0/24"), ("b", "10.0.1.0/24")] {
+        let _agent = cluster.agent(&server, &format!("--pool pods --token-file {}", token.display()));
+        assert_eq!(cluster.serve(name).await, block);
+    }
+}

@@ -1,6 +1,6 @@
 //! Blocks that a cloud has already chosen. They are recorded with Adopt, and marked with their source.
 
-use cidrd::{AdoptRequest, Adopted, Allocation, Cidr, Family, Labels, ReleaseRequest};
+use cidrd::{AdoptRequest, Adopted, Allocation, Cidr, Family, Labels, ReleaseRequest, wire::listed};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::api::Patch;
 use serde_json::json;
@@ -109,10 +109,19 @@ fn check_unheld(adopted: &Adopted) -> Result<(), Problem> {
 }
 
 /// What a cloud's own allocator writes to a Node's status. It is checked at every look, so a crash is made good.
-pub async fn update_status(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
-    let is_routed_by_gce =
-        node.blocks.iter().any(|block| source_of(context.settings, node, block.family()) == Source::Gce);
-    if is_routed_by_gce && !node.is_network_available {
+pub async fn update_status(context: &Context<'_>, node: &Node, was_just_assigned: bool) -> Result<(), Problem> {
+    let is_gces = |block: &Cidr| source_of(context.settings, node, block.family()) == Source::Gce;
+    let of_gce: Vec<_> = node.blocks.iter().copied().filter(is_gces).collect();
+    if !of_gce.is_empty() && !node.is_network_available {
+        if !was_just_assigned {
+            let routed = blocks(context, node, &Vec::from_iter(of_gce.iter().map(|block| block.family()))).await?;
+            if routed != of_gce {
+                let (routed, of_gce) = (listed(routed), listed(of_gce));
+                return Err(Problem::Refused(format!(
+                    "the Node has {of_gce}, but Compute Engine routes {routed} to it"
+                )));
+            }
+        }
         let now = Time(Timestamp::now());
         let condition = json!({
             "type": "NetworkUnavailable", "status": "False", "reason": "RouteCreated",

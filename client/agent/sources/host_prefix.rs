@@ -11,7 +11,7 @@ use super::{Source, source_of};
 use crate::{context::Context, node::Node, problem::Problem, settings::Settings};
 
 pub const ANNOTATION: &str = "cidrd.io/host-prefixes";
-/// On a pool, with the prefix as its value.
+/// On a pool, with the prefix as it was published.
 const POOL_LABEL: &str = "cidrd.io/host-prefix";
 pub const MOST_ENTRIES: usize = 64;
 
@@ -65,29 +65,35 @@ impl Split {
     /// Earlier flags may have cut the same prefix otherwise. While that pool lasts, it is the host's.
     fn or_earlier(self, context: &Context<'_>) -> Self {
         let record = context.record.borrow();
-        let ours = record.pools.values().filter(|pool| is_host_prefix(pool) && context.manages(pool));
+        let prefix = self.prefix.to_string();
+        let ours = record
+            .pools
+            .values()
+            .filter(|pool| pool.spec.labels.get(POOL_LABEL) == Some(&prefix) && context.manages(pool));
         let mut earlier =
             ours.filter_map(|pool| Some((*pool.spec.ranges.first()?, pool.spec.prefix_length(Family::Ipv6))));
-        let found = earlier
-            .find(|&(range, _)| range != self.range && range.overlaps(self.range) && self.prefix.contains(range));
+        let found = earlier.find(|&(range, _)| {
+            range != self.range && range.overlaps(self.range) && is_allowed(context.settings, range)
+        });
         found.map_or(self, |(range, length)| Self { range, length, ..self })
     }
 
     /// The usable entries of a Node's annotation, in order, and the reasons against the others.
     pub fn all_of(settings: &Settings, annotation: &str) -> Result<(Vec<Self>, Vec<String>), String> {
         let (mut usable, mut objections) = (Vec::new(), Vec::new());
-        let allowed = &settings.host_prefix_allow;
         for (address, prefix) in parse(annotation)? {
             match Self::of(address, prefix, settings.mask_sizes.get(&Family::Ipv6).copied()) {
-                Ok(split) if allowed.is_empty() || allowed.iter().any(|range| range.contains(split.range)) => {
-                    usable.push(split)
-                }
+                Ok(split) if is_allowed(settings, split.range) => usable.push(split),
                 Ok(split) => objections.push(format!("{} is outside --host-prefix-allow", split.range)),
                 Err(objection) => objections.push(objection),
             }
         }
         Ok((usable, objections))
     }
+}
+
+fn is_allowed(settings: &Settings, range: Cidr) -> bool {
+    settings.host_prefix_allow.is_empty() || settings.host_prefix_allow.iter().any(|allowed| allowed.contains(range))
 }
 
 /// What to ask for, or `None` to fall back to the cluster's pool. Adds what the block must not hold to `avoid`.
@@ -132,7 +138,7 @@ pub fn is_host_prefix(pool: &Pool) -> bool {
     pool.spec.labels.get(POOL_LABEL).is_some()
 }
 
-async fn ensure_pool(context: &Context<'_>, Split { range, length, .. }: Split) -> Result<String, Problem> {
+async fn ensure_pool(context: &Context<'_>, Split { range, length, prefix }: Split) -> Result<String, Problem> {
     let settings = context.settings;
     let name =
         format!("{}-host-{}", settings.cluster_name, range.to_string().replace("::/", "-").replace([':', '/'], "-"));
@@ -148,7 +154,7 @@ async fn ensure_pool(context: &Context<'_>, Split { range, length, .. }: Split) 
     let mut spec = PoolSpec::new(&name, [range]);
     spec.space.clone_from(&settings.space);
     spec.ipv6_prefix_length = Some(length);
-    spec.labels.insert(POOL_LABEL, range.to_string());
+    spec.labels.insert(POOL_LABEL, prefix.to_string());
     spec.management = Some(Management::by(&context.cluster_id));
     match context.server.create_pool(spec).await {
         Ok(_) => tracing::info!(pool = name, %range, "created a pool for a host's prefix"),

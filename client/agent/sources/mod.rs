@@ -112,7 +112,7 @@ pub async fn grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Pro
     }
 
     let families = wanted_families(context, node, &request)?;
-    pins.check_families(&families)?;
+    pins.check_families(|family| families.contains(&family) && source_of(settings, node, family).cloud().is_none())?;
     let from_cloud = cloud::blocks(context, node, &families).await?;
     for &family in &families {
         let from_host = match source_of(settings, node, family) {
@@ -140,7 +140,7 @@ pub async fn grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Pro
     cloud::record(context, node, &families, &from_cloud, granted).await
 }
 
-/// A Node can never gain a family, so none is left out because a pool is missing or unknown for now.
+/// A Node can never gain a family, so none is left out because a pool is missing, draining or unknown for now.
 fn wanted_families(context: &Context<'_>, node: &Node, request: &AllocateRequest) -> Result<Vec<Family>, Problem> {
     let settings = context.settings;
     let record = context.record.borrow();
@@ -152,7 +152,7 @@ fn wanted_families(context: &Context<'_>, node: &Node, request: &AllocateRequest
         }
         None if settings.select_pools => {
             let selecting =
-                record.pools.values().filter(|pool| is_selectable(pool) && pool.spec.selector.matches(&node.labels));
+                record.pools.values().filter(|pool| is_for_nodes(pool) && pool.spec.selector.matches(&node.labels));
             let pools: Vec<_> = selecting.collect();
             if pools.is_empty() {
                 return Err(Problem::NotAvailable(format!(
@@ -167,8 +167,8 @@ fn wanted_families(context: &Context<'_>, node: &Node, request: &AllocateRequest
     Ok(families_with(settings, node, pools.iter().flat_map(|pool| pool.spec.families())))
 }
 
-fn is_selectable(pool: &cidrd::Pool) -> bool {
-    pool.spec.auto_select && pool.spec.kind == PoolKind::Blocks && !pool.spec.draining
+fn is_for_nodes(pool: &cidrd::Pool) -> bool {
+    pool.spec.auto_select && pool.spec.kind == PoolKind::Blocks
 }
 
 /// The cloud controller adds labels such as the zone. It is waited for only if a selector asks for one that is missing.
@@ -177,7 +177,8 @@ fn wait_for_labels(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
         return Ok(());
     }
     let record = context.record.borrow();
-    let mut keys = record.pools.values().filter(|pool| is_selectable(pool)).flat_map(|pool| pool.spec.selector.keys());
+    let selectable = record.pools.values().filter(|pool| is_for_nodes(pool) && !pool.spec.draining);
+    let mut keys = selectable.flat_map(|pool| pool.spec.selector.keys());
     match keys.find(|key| node.labels.get(key).is_none()) {
         Some(key) => Err(Problem::NotAvailable(format!(
             "waiting for the cloud controller to initialize the Node, since the label {key} may choose its pool"

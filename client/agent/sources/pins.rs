@@ -50,9 +50,9 @@ impl Pins {
         Ok(pins)
     }
 
-    /// A pinned block of a family that the Node does not get would otherwise be dropped in silence.
-    pub fn check_families(&self, families: &[Family]) -> Result<(), Problem> {
-        match self.blocks.iter().find(|block| !families.contains(&block.family())) {
+    /// A pinned block of a family that the Node gets from no pool would otherwise be dropped in silence.
+    pub fn check_families(&self, is_from_a_pool: impl Fn(Family) -> bool) -> Result<(), Problem> {
+        match self.blocks.iter().find(|block| !is_from_a_pool(block.family())) {
             Some(block) => {
                 Err(malformed(BLOCKS, format!("{block} is {}, which no pool gives this Node", block.family())))
             }
