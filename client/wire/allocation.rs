@@ -48,8 +48,11 @@ impl Decode for proto::Allocation {
                 former_pool: None,
             })
         });
+        let mut blocks = blocks.collect::<Result<Vec<_>, FieldError>>()?;
+        // It has room for four, and a caller may keep many thousands.
+        blocks.shrink_to_fit();
         Ok(Allocation {
-            blocks: blocks.collect::<Result<_, FieldError>>()?,
+            blocks,
             space: self.space,
             owner: self.owner,
             labels: self.labels.into_iter().collect(),
