@@ -76,11 +76,15 @@ pub fn owner(number: u64) -> String {
 pub struct Pods(pub IpamServiceClient<Channel>);
 
 impl Pods {
-    pub async fn grant(mut self, number: u64, family: Option<proto::Family>) {
+    pub async fn grant(self, number: u64) {
+        self.grant_from("pods", number, None).await;
+    }
+
+    pub async fn grant_from(mut self, pool: &str, number: u64, family: Option<proto::Family>) {
         let blocks = family.map(|family| proto::BlockRequest { family: family.into(), ..Default::default() });
         let request = proto::AllocateRequest {
             owner: owner(number),
-            pool: "pods".into(),
+            pool: pool.into(),
             blocks: Vec::from_iter(blocks),
             ..Default::default()
         };
@@ -94,7 +98,7 @@ impl Pods {
 
     pub async fn allocate(&self, callers: usize, numbers: Range<u64>) -> Timing {
         let pods = self.clone();
-        time(callers, numbers, move |number| pods.clone().grant(number, None)).await
+        time(callers, numbers, move |number| pods.clone().grant(number)).await
     }
 
     pub async fn release(&self, numbers: Range<u64>) {

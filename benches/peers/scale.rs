@@ -140,7 +140,7 @@ pub async fn churn(report: &mut Report) {
         let pods = pods.clone();
         let replace = move |number| {
             let pods = pods.clone();
-            async move { tokio::join!(pods.clone().grant(number, None), pods.free(number - LIVE)) }
+            async move { tokio::join!(pods.clone().grant(number), pods.free(number - LIVE)) }
         };
         time(4 * CALLERS, fresh(LIVE), replace).await;
         sizes.push([disk_mebibytes(&server), mebibytes(&server.process, "VmRSS")]);

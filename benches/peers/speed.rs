@@ -36,9 +36,10 @@ pub async fn allocate(report: &mut Report) {
 pub async fn full_pool(report: &mut Report) {
     const BLOCKS: u64 = 1 << 17;
     const HOLES: u64 = BLOCKS / 100;
-    let flags = "--pool pods=10.0.0.0/7,fd00::/47";
-    let (full, empty) = tokio::join!(Server::start(flags), Server::start(flags));
-    let (owners, pods) = (fresh(BLOCKS), Pods(full.raw()));
+    // In one store, so that only the pools differ. What a larger store costs is a part of its own.
+    const POOLS: [&str; 2] = ["pods", "empty"];
+    let server = Server::start("--pool pods=10.0.0.0/7,fd00::/47 --pool empty=12.0.0.0/7,fd01::/47").await;
+    let (owners, pods) = (fresh(BLOCKS), Pods(server.raw()));
     pods.allocate(CALLERS, owners.clone()).await;
     let mut scattered = Vec::from_iter(owners);
     fastrand::Rng::with_seed(1).shuffle(&mut scattered);
@@ -48,19 +49,17 @@ pub async fn full_pool(report: &mut Report) {
         ["rotate", "pack"].into_iter().flat_map(|it| [(it, Family::Ipv4, "IPv4"), (it, Family::Ipv6, "IPv6")])
     {
         let mut runs = [[0.0; 2]; RUNS];
-        for server in [&full, &empty] {
-            server.ctl(&format!("pool update pods --strategy {strategy}")).ok();
+        for pool in POOLS {
+            server.ctl(&format!("pool update {pool} --strategy {strategy}")).ok();
         }
         const ROUNDS: usize = 4;
         for round in 0..RUNS * ROUNDS {
-            for (server, total) in [&full, &empty].into_iter().zip(&mut runs[round / ROUNDS]) {
-                let (pods, owners) = (Pods(server.raw()), fresh(HOLES));
-                let granting = pods.clone();
-                let timing =
-                    time(CALLERS, owners.clone(), move |number| granting.clone().grant(number, Some(family))).await;
-                *total += 1e6 / timing.rate() / ROUNDS as f64;
-                if round == 0 && std::ptr::eq(server, &full) {
-                    assert_sound(server, BLOCKS).await;
+            for (pool, total) in POOLS.into_iter().zip(&mut runs[round / ROUNDS]) {
+                let (granting, owners) = (pods.clone(), fresh(HOLES));
+                let grant = move |number| granting.clone().grant_from(pool, number, Some(family));
+                *total += 1e6 / time(CALLERS, owners.clone(), grant).await.rate() / ROUNDS as f64;
+                if round % ROUNDS == 0 && pool == POOLS[0] {
+                    assert_sound(&server, BLOCKS).await;
                 }
                 pods.release(owners).await;
             }
