@@ -25,6 +25,8 @@ const CACHE_BYTES: u64 = 64 << 20;
 /// An inner page has about 256 keys of up to 1.3 KiB, and a leaf about 16 keys and pieces.
 const SEGMENT_BYTES: usize = 2 << 20;
 const PIECE_BYTES: usize = 16 << 10;
+/// sled's background flush also empties one old segment. At its default of 500, that falls behind a busy writer.
+const CLEAN_EVERY_MS: u64 = 100;
 
 pub struct SledStore {
     /// Never closed: every commit is durable already, and after a failed write sled's `drop` can hang.
@@ -43,8 +45,8 @@ impl SledStore {
         let (path, (tally, acknowledged)) = (folder.sled_path(), Tally::open(folder.path())?);
         prepare_for_recovery(&path, acknowledged).map_err(StoreError::io(&path))?;
         let (watchdog, failed) = (Watchdog::start(path.clone()), |error| failure(&path, error));
-        let db = sled::Config::new().path(&path).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES).open();
-        let db = ManuallyDrop::new(db.map_err(failed)?);
+        let config = sled::Config::new().path(&path).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES);
+        let db = ManuallyDrop::new(config.flush_every_ms(Some(CLEAN_EVERY_MS)).open().map_err(failed)?);
         [&path.join("conf"), &path, folder.path()].into_iter().try_for_each(sync)?;
 
         let commits = db.get(keys::COMMITS).map_err(failed)?.and_then(|bytes| tally::decode(&bytes)).unwrap_or(0);
