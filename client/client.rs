@@ -173,11 +173,15 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let deadline = Instant::now() + self.deadline.min(LONGEST_DEADLINE);
+        let deadline = self.deadline_from_now();
         if retry == Retry::IfNotDelivered {
             self.find_a_server().await?;
         }
         self.until(deadline, retry, attempt).await
+    }
+
+    fn deadline_from_now(&self) -> Instant {
+        Instant::now() + self.deadline.min(LONGEST_DEADLINE)
     }
 
     /// Before a call that can be sent only once, and so cannot move on from a silent server.
@@ -188,7 +192,7 @@ impl Client {
         let probe = |mut stub: Stub| async move {
             stub.list_pools(proto::ListPoolsRequest { page_size: 1, ..Default::default() }).await
         };
-        match self.until(Instant::now() + self.deadline.min(LONGEST_DEADLINE), Retry::Always, probe).await {
+        match self.until(self.deadline_from_now(), Retry::Always, probe).await {
             Err(error) if error.is_unavailable() => Err(error),
             _ => Ok(()),
         }

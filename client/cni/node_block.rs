@@ -34,8 +34,6 @@ pub struct NodeBlock<'a> {
     owner: String,
     /// The blocks, as the server last confirmed them.
     blocks: PathBuf,
-    /// Those that it last denied.
-    lost_blocks: PathBuf,
     this_boot: PathBuf,
     records: PathBuf,
     links: PathBuf,
@@ -61,7 +59,6 @@ impl<'a> NodeBlock<'a> {
             host,
             client: config.client()?,
             blocks: folder.join(digest(&owner)),
-            lost_blocks: folder.join(digest(&owner)).with_extension("lost"),
             owner,
             this_boot,
             records,
@@ -71,6 +68,11 @@ impl<'a> NodeBlock<'a> {
 
     async fn lock(&self) -> Result<File, Error> {
         files::lock(&self.this_boot.join("lock"), self.config.deadline).await
+    }
+
+    /// The file of the blocks that the server last denied.
+    fn lost_blocks(&self) -> PathBuf {
+        self.blocks.with_extension("lost")
     }
 
     fn known_blocks(&self) -> Result<Vec<Cidr>, Error> {
@@ -97,7 +99,7 @@ impl<'a> NodeBlock<'a> {
         }
         let _lock = self.lock_blocks().await?;
         if self.known_blocks()? == known {
-            files::write(&self.lost_blocks, &known, Survive::PowerCut)?;
+            files::write(&self.lost_blocks(), &known, Survive::PowerCut)?;
             files::write(&self.blocks, &[(); 0], Survive::PowerCut)?;
         }
         self.known_blocks()
@@ -119,7 +121,7 @@ impl<'a> NodeBlock<'a> {
 
     /// Pods may still use blocks that the server has forgotten, as it does in a restore. Takes them back if they are free.
     async fn regain(&self, server: &Client, mut request: AllocateRequest) -> Result<Option<Allocation>, Error> {
-        let Some(lost) = files::read::<Vec<Cidr>>(&self.lost_blocks)? else { return Ok(None) };
+        let Some(lost) = files::read::<Vec<Cidr>>(&self.lost_blocks())? else { return Ok(None) };
         let mut adoption = AdoptRequest::new(&self.owner, lost.iter().copied()).space(&request.space);
         (adoption.labels, adoption.keep_held) = (request.labels.clone(), true);
         request.blocks = lost.into_iter().map(BlockRequest::exact).collect();

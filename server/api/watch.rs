@@ -31,7 +31,7 @@ struct Watcher {
     log: watch::Receiver<Log>,
     duties: Duties,
     scope: Arc<Scope>,
-    /// A change since the caller was authenticated ends the watch, so that its caller resumes under its new scope, or not at all.
+    /// A change since the caller was authenticated ends the watch. It resumes under its new scope, or not at all.
     callers: PolicyChanges,
     filter: Filter,
     position: Revision,
