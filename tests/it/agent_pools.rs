@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Server, becomes, cluster::Cluster};
+use crate::support::{Server, becomes, cluster::Cluster, pki::Authority};
 
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
@@ -108,15 +108,13 @@ async fn a_node_waits_for_a_family_whose_only_pool_is_draining() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd and kube-apiserver; run tests/run"]
 async fn a_node_that_is_adopted_out_of_the_agents_scope_holds_no_other_up() {
-    let cluster = Cluster::start().await;
-    let (access, token) = (cluster.folder.path().join("access.yaml"), cluster.folder.path().join("cidrd-token"));
-    std::fs::write(&access, "callers: [{name: a, role: allocator, pools: [pods], token: a-token-of-some-length}]")
-        .unwrap();
-    std::fs::write(&token, "a-token-of-some-length").unwrap();
-    let server = Server::start(&format!("--pool pods=10.0.0.0/16 --access-file {}", access.display())).await;
+    let (cluster, files) = (Cluster::start().await, Authority::new());
+    let callers = "callers: [{name: a, role: allocator, pools: [pods], token: a-token-of-some-length}]";
+    let (access, token) = (files.write("access.yaml", callers), files.write("token", "a-token-of-some-length"));
+    let server = Server::start(&format!("--pool pods=10.0.0.0/16 --access-file {access}")).await;
     cluster.join_with("stray", "192.168.0.0/24").await;
     for (name, block) in [("a", "10.0.0.0/24"), ("b", "10.0.1.0/24")] {
-        let _agent = cluster.agent(&server, &format!("--pool pods --token-file {}", token.display()));
+        let _agent = cluster.agent(&server, &format!("--pool pods --token-file {token}"));
         assert_eq!(cluster.serve(name).await, block);
     }
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     Server, assert_mentions,
+    pki::Authority,
     plugin::{self, MODES, Network, addresses, assert_error},
     run,
 };
@@ -162,13 +163,12 @@ async fn only_an_add_takes_a_node_block_and_it_takes_back_one_that_a_restore_for
 
 #[tokio::test]
 async fn a_refusal_is_not_taken_for_a_silent_server() {
-    let folder = tempfile::tempdir().unwrap();
-    let (access, token) = (folder.path().join("access.yaml"), folder.path().join("token"));
-    std::fs::write(&access, "callers: [{name: cni, role: allocator, token: a-token-of-some-length}]").unwrap();
-    std::fs::write(&token, "a-token-of-some-length").unwrap();
-    let server = Server::start(&format!("--pool node-block=10.2.0.0/16 --access-file {}", access.display())).await;
-    let network = Network::new(&server, "node-block").with("ipam tokenFile", token.to_str());
+    let files = Authority::new();
+    let access = files.write("access.yaml", "callers: [{name: cni, role: allocator, token: a-token-of-some-length}]");
+    let token = files.write("token", "a-token-of-some-length");
+    let server = Server::start(&format!("--pool node-block=10.2.0.0/16 --access-file {access}")).await;
+    let network = Network::new(&server, "node-block").with("ipam tokenFile", token);
     network.add("a");
-    std::fs::write(&token, "a-token-that-was-revoked").unwrap();
+    files.write("token", "a-token-that-was-revoked");
     assert_error(network.call("ADD", "b"), 103, "token is not known");
 }
