@@ -157,6 +157,8 @@ pub struct AdoptRequest {
     pub revision: Option<Revision>,
     /// Fail if the owner holds a block that is not among these, and would lose it.
     pub keep_held: bool,
+    /// Fail with [`Reason::BlockTaken`](crate::Reason::BlockTaken) if a block overlaps another owner's.
+    pub refuse_overlap: bool,
 }
 
 /// Frees an owner's blocks.

@@ -136,6 +136,7 @@ impl Encode for AdoptRequest {
             epoch,
             validate_only: false,
             keep_held: self.keep_held,
+            refuse_overlap: self.refuse_overlap,
         }
     }
 }
@@ -153,6 +154,7 @@ impl TryFrom<proto::AdoptRequest> for AdoptRequest {
             uid: given(&request.uid),
             revision: decode_precondition(request.revision, &request.epoch),
             keep_held: request.keep_held,
+            refuse_overlap: request.refuse_overlap,
         })
     }
 }

@@ -68,6 +68,11 @@ impl Ledger {
         {
             return Err(Refusal::OwnerConflict { owner: owner.clone(), held: held.cidrs().collect() });
         }
+        if request.refuse_overlap
+            && let Some((cidr, block, holder)) = self.conflicts(request).next()
+        {
+            return Err(Refusal::BlockTaken { cidr, block, holder: holder.to_owned() });
+        }
         let draft = self.draft(call, &claim, held.as_deref(), request.blocks.iter().copied());
         let allocation = match held {
             Some(held)
@@ -80,11 +85,19 @@ impl Ledger {
                 self.grant(call, EventKind::Adopted, held, draft, Vec::new())
             }
         };
-        let index = self.spaces.get(space).map(Space::held);
-        let overlapping =
-            allocation.cidrs().flat_map(|cidr| index.into_iter().flat_map(move |held| held.overlapping(cidr)));
-        let conflicts = overlapping.filter(|(_, holder)| ***holder != **owner).take(CONFLICTS_SHOWN);
-        Ok(Adopted::new(Allocation::clone(&allocation), conflicts.map(|(cidr, holder)| (cidr, holder.to_string()))))
+        let conflicts = self.conflicts(request).take(CONFLICTS_SHOWN);
+        Ok(Adopted::new(Allocation::clone(&allocation), conflicts.map(|(_, block, holder)| (block, holder.to_owned()))))
+    }
+
+    /// Each of the request's blocks that overlaps another owner's, with that block and its holder.
+    fn conflicts<'a>(&'a self, request: &'a AdoptRequest) -> impl Iterator<Item = (Cidr, Cidr, &'a str)> {
+        let held = self.spaces.get(&request.space).map(Space::held);
+        let overlaps = request.blocks.iter().flat_map(move |&cidr| {
+            held.into_iter()
+                .flat_map(move |held| held.overlapping(cidr))
+                .map(move |(block, holder)| (cidr, block, &**holder))
+        });
+        overlaps.filter(|(_, _, holder)| *holder != request.owner)
     }
 
     pub fn release(&mut self, call: &Call, request: &ReleaseRequest) -> ReleaseOutcome {
