@@ -45,13 +45,13 @@ impl Attachment {
         })
     }
 
-    pub fn from_environment(config: &Config) -> Result<Self, Error> {
-        Self::new(&config.network, &variable("CNI_CONTAINERID"), &variable("CNI_IFNAME"))
+    pub fn from_environment(network: &str) -> Result<Self, Error> {
+        Self::new(network, &variable("CNI_CONTAINERID"), &variable("CNI_IFNAME"))
     }
 
     /// With its pod and its fixed addresses. DEL reads neither, so that no mistake in them can block it.
     pub fn to_add(config: &Config) -> Result<Self, Error> {
-        let mut attachment = Self::from_environment(config)?;
+        let mut attachment = Self::from_environment(&config.network)?;
         let arguments = variable("CNI_ARGS");
         let arguments: Vec<_> = arguments.split(';').filter_map(|pair| pair.split_once('=')).collect();
         attachment.name_pod(&arguments);

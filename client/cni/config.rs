@@ -1,6 +1,6 @@
 //! The network configuration on stdin.
 
-use std::{collections::HashSet, net::IpAddr, path::PathBuf, time::Duration};
+use std::{cell::OnceCell, collections::HashSet, net::IpAddr, path::PathBuf, time::Duration};
 
 use cidrd::{Cidr, Client, DEFAULT_SPACE, Endpoint};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -12,6 +12,10 @@ use crate::error::{Code, Error};
 /// In order, as text too.
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call waits for a silent server when the host can answer by itself.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+
 pub struct Config {
     pub version: String,
     pub network: String,
@@ -19,6 +23,8 @@ pub struct Config {
     /// When this call must have answered.
     pub deadline: Instant,
     whole: Value,
+    /// Made on first use, as only calls to the server may fail for unusable credentials.
+    client: OnceCell<Result<Client, Error>>,
 }
 
 #[derive(Deserialize)]
@@ -111,6 +117,12 @@ fn get<T: DeserializeOwned>(whole: &Value, keys: &[&str]) -> Result<Option<T>, E
     })
 }
 
+/// What can be made of a configuration that is refused.
+pub fn network_and_data_dir(whole: &Value) -> (String, PathBuf) {
+    let data_dir = get::<PathBuf>(whole, &["ipam", "dataDir"]).ok().flatten().filter(|path| path.is_absolute());
+    (get(whole, &["name"]).ok().flatten().unwrap_or_default(), data_dir.unwrap_or_else(default_data_dir))
+}
+
 impl Config {
     pub fn new(whole: Value) -> Result<Self, Error> {
         let version: String = get(&whole, &["cniVersion"])?.unwrap_or_default();
@@ -136,12 +148,20 @@ impl Config {
         if ipam.block_owner.as_ref().is_some_and(|owner| owner.trim().is_empty() || ipam.mode != Mode::NodeBlock) {
             return Err(Error::config("ipam.blockOwner", "needs an owner, and \"mode\": \"node-block\""));
         }
-        let timeout = humantime::parse_duration(ipam.timeout.as_deref().unwrap_or("10s")).ok();
+        if ipam.cert_file.is_some() != ipam.key_file.is_some() {
+            return Err(Error::config("ipam.certFile and ipam.keyFile", "give both or neither"));
+        }
+        if (ipam.ca_file.is_some() || ipam.cert_file.is_some())
+            && let Some(plain) = ipam.server.each().find(|server| !server.to_string().starts_with("https://"))
+        {
+            return Err(Error::config("ipam.server", format!("caFile and certFile need https://, not {plain}")));
+        }
+        let timeout = ipam.timeout.as_deref().map_or(Ok(DEFAULT_TIMEOUT), humantime::parse_duration).ok();
         let timeout =
             timeout.filter(|timeout| (Duration::from_millis(100)..=Duration::from_secs(600)).contains(timeout));
         let deadline = Instant::now()
             + timeout.ok_or_else(|| Error::config("ipam.timeout", "must be from \"100ms\" to \"10m\""))?;
-        Ok(Self { version, network, ipam, deadline, whole })
+        Ok(Self { version, network, ipam, deadline, whole, client: OnceCell::new() })
     }
 
     pub fn get<T: DeserializeOwned>(&self, keys: &[&str]) -> Result<Option<T>, Error> {
@@ -152,7 +172,17 @@ impl Config {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
+    /// A client that tries until this call's deadline.
     pub fn client(&self) -> Result<Client, Error> {
+        Ok(self.client.get_or_init(|| self.new_client()).clone()?.with_deadline(self.time_left()))
+    }
+
+    /// A client that tries once, and briefly.
+    pub fn impatient_client(&self) -> Result<Client, Error> {
+        Ok(self.client()?.without_retries().with_deadline(SHORT_TIMEOUT.min(self.time_left() / 2)))
+    }
+
+    fn new_client(&self) -> Result<Client, Error> {
         let (ipam, mut credentials) = (&self.ipam, cidrd::Credentials::default());
         (credentials.ca_file, credentials.token_file) = (ipam.ca_file.clone(), ipam.token_file.clone());
         (credentials.cert_file, credentials.key_file) = (ipam.cert_file.clone(), ipam.key_file.clone());

@@ -1,34 +1,45 @@
 //! Errors, with the codes of the CNI specification.
 
-use std::{fmt::Display, io, path::Path};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    path::Path,
+};
 
 use cidrd::Reason;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Code {
     Version = 1,
-
     Environment = 4,
     Io = 5,
     Decoding = 6,
     Configuration = 7,
     TryAgainLater = 11,
-    Unavailable = 50,
+
     Full = 100,
     AddressUnavailable = 101,
     NotHeld = 102,
     Refused = 103,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
 pub struct Error {
     pub code: Code,
     pub message: String,
+    /// The server may have applied the call that failed.
+    pub is_in_doubt: bool,
+}
+
+/// Reports what does not fail the call. Runtimes copy stderr to their log.
+pub fn warn(problem: impl Display) {
+    writeln!(io::stderr(), "cidrd-cni: warning: {problem}").ok();
 }
 
 impl Error {
     pub fn new(code: Code, message: impl Display) -> Self {
-        Self { code, message: message.to_string() }
+        Self { code, message: message.to_string(), is_in_doubt: false }
     }
 
     pub fn config(key: &str, problem: impl Display) -> Self {
@@ -51,6 +62,7 @@ impl From<cidrd::Error> for Error {
             Reason::BlockTaken | Reason::BlockUnavailable | Reason::OwnerConflict => Code::AddressUnavailable,
             _ => Code::Refused,
         };
-        Self::new(code, error)
+        let is_in_doubt = matches!(error.reason(), Reason::TimedOut | Reason::OutcomeUnknown | Reason::Other);
+        Self { is_in_doubt, ..Self::new(code, error) }
     }
 }

@@ -39,6 +39,11 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     serde_json::from_slice(&bytes).map_err(|error| Error::io(path)(error.into()))
 }
 
+/// The records of a folder that can be read.
+pub fn read_all<T: DeserializeOwned>(folder: &Path) -> Result<Vec<T>, Error> {
+    Ok(list(folder)?.iter().filter_map(|path| read(path).ok()?).collect())
+}
+
 /// The caller holds the record's lock.
 pub fn write(path: &Path, record: &impl Serialize, survive: Survive) -> Result<(), Error> {
     let draft = path.with_extension("new");
@@ -73,13 +78,14 @@ pub fn remove(path: &Path) -> Result<(), Error> {
     if_there(fs::remove_file(path)).map(drop).map_err(Error::io(path))
 }
 
-/// What is in a folder, but for drafts.
+/// What is in a folder, except drafts. A missing folder is empty.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let paths: io::Result<Vec<_>> =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    Ok(paths
+    Ok(if_there(paths)
         .map_err(Error::io(folder))?
         .into_iter()
+        .flatten()
         .filter(|path| path.extension().is_none_or(|it| it != "new"))
         .collect())
 }

@@ -11,9 +11,9 @@ use std::{
 
 use cidrd::Labels;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use crate::{
-    config::Config,
     error::Error,
     files::{self, Survive, digest},
 };
@@ -38,17 +38,21 @@ struct Identity {
 }
 
 impl Host {
-    pub async fn identify(config: &Config) -> Result<Self, Error> {
+    /// Whether any call has ever used this `dataDir`.
+    pub fn has_state(data_dir: &Path) -> bool {
+        data_dir.join("host").is_file()
+    }
+
+    pub async fn identify(data_dir: &Path, deadline: Instant) -> Result<Self, Error> {
         let boot = fs::read_to_string(BOOT_ID).map_err(Error::io(BOOT_ID))?.trim().to_owned();
-        let (data_dir, firmware) =
-            (&config.ipam.data_dir, FIRMWARE_IDS.iter().find_map(read).map(|id| digest(&id.to_lowercase())));
+        let firmware = FIRMWARE_IDS.iter().find_map(read).map(|id| digest(&id.to_lowercase()));
         let path = data_dir.join("host");
         // Cards are compared once a boot. While it runs, they may be moved into pods.
         let is_settled = |known: &Identity| known.boot == boot && (firmware.is_none() || known.firmware == firmware);
         let id = match files::read(&path)?.filter(is_settled) {
             Some(known) => known.id,
             None => {
-                let _lock = files::lock(&files::folder(data_dir.clone())?.join("lock"), config.deadline).await?;
+                let _lock = files::lock(&files::folder(data_dir.into())?.join("lock"), deadline).await?;
                 match files::read(&path)? {
                     Some(known) if is_settled(&known) => known.id,
                     known => {
@@ -74,6 +78,11 @@ impl Host {
             files::remove_siblings(&files::folder(path.clone())?).ok();
         }
         Ok(path)
+    }
+
+    /// The owner, on the server, of the attachment with this path.
+    pub fn attachment_owner(&self, path: &str) -> String {
+        format!("cni/{}/{path}", self.id)
     }
 
     pub fn labels(&self, network: &str) -> Labels {

@@ -2,10 +2,12 @@
 
 mod attachment;
 mod cluster_wide;
+mod commands;
 mod config;
 mod error;
 mod files;
 mod host;
+mod ipam;
 mod migrate;
 mod node_block;
 mod result;
@@ -19,33 +21,14 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    attachment::Attachment,
-    cluster_wide::ClusterWide,
-    config::{Config, Mode, VERSIONS},
+    config::VERSIONS,
     error::{Code, Error},
-    host::Host,
-    node_block::NodeBlock,
-    result::Address,
 };
 
 const USAGE: &str = "cidrd-cni is a CNI IPAM plugin, which a container runtime runs.
 To record the addresses of running pods: cidrd-cni adopt NETWORK_CONFIG [RESULTS_DIR]
 To copy this program into a folder: cidrd-cni install DIR [--and-wait]";
 const CONFIG_BYTES: u64 = 16 << 20;
-
-/// What a mode does for each command.
-trait Ipam {
-    async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error>;
-    async fn del(&self, attachment: &Attachment) -> Result<(), Error>;
-    /// The addresses that the attachment holds now.
-    async fn held(&self, attachment: &Attachment) -> Result<Vec<std::net::IpAddr>, Error>;
-    /// The network's attachments on this host, and an error if there may be more.
-    async fn attachments(&self) -> (Vec<Attachment>, Option<Error>);
-    /// Succeeds if an ADD could be served.
-    async fn status(&self) -> Result<(), Error>;
-    /// Records addresses that a running pod already has.
-    async fn adopt(&self, attachment: &Attachment) -> Result<(), Error>;
-}
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -54,7 +37,11 @@ async fn main() -> ExitCode {
     let outcome = async {
         let input = read_input(&command)?;
         version = input.get("cniVersion").filter(|given| given.is_string()).unwrap_or(&version).clone();
-        if command == "VERSION" { Ok(Some(json!({"supportedVersions": VERSIONS}))) } else { run(&command, input).await }
+        if command == "VERSION" {
+            Ok(Some(json!({"supportedVersions": VERSIONS})))
+        } else {
+            commands::run(&command, &input).await
+        }
     };
     let (reply, code) = match outcome.await {
         Ok(reply) => (reply, ExitCode::SUCCESS),
@@ -112,54 +99,4 @@ fn read_input(command: &str) -> Result<Value, Error> {
         return Ok(Value::Null);
     }
     config::parse_json(&bytes)
-}
-
-async fn run(command: &str, input: Value) -> Result<Option<Value>, Error> {
-    let since = match command {
-        "ADD" | "DEL" => "0.3.0",
-        "CHECK" => "0.4.0",
-        "GC" | "STATUS" => "1.1.0",
-        _ => return Err(Error::new(Code::Environment, format!("CNI_COMMAND {command:?} is not known"))),
-    };
-    let config = Config::new(input)?;
-    if config.version.as_str() < since {
-        return Err(Error::new(
-            Code::Version,
-            format!("{command} needs cniVersion {since} or later, not {}", config.version),
-        ));
-    }
-    let host = Host::identify(&config).await?;
-    match config.ipam.mode {
-        Mode::ClusterWide => dispatch(command, &config, &host, ClusterWide::new(&config, &host)?).await,
-        Mode::NodeBlock => dispatch(command, &config, &host, NodeBlock::new(&config, &host)?).await,
-    }
-}
-
-async fn dispatch(command: &str, config: &Config, host: &Host, ipam: impl Ipam) -> Result<Option<Value>, Error> {
-    if command == "ADD" {
-        migrate::free_ended(config, host, &ipam).await?;
-    }
-    match command {
-        "ADD" => return Ok(Some(result::of(config, &ipam.add(&Attachment::to_add(config)?).await?))),
-        "DEL" => ipam.del(&Attachment::from_environment(config)?).await,
-        "CHECK" => result::check(config, &ipam.held(&Attachment::from_environment(config)?).await?),
-        "GC" => collect_garbage(config, &ipam).await,
-        _ => ipam.status().await.map_err(|error| match error.code {
-            Code::Configuration => error,
-            _ => Error::new(Code::Unavailable, error.message),
-        }),
-    }
-    .map(|()| None)
-}
-
-/// Frees what the runtime does not list, and goes on past failures.
-async fn collect_garbage(config: &Config, ipam: &impl Ipam) -> Result<(), Error> {
-    let Some(valid) = config.valid_attachments()? else { return Ok(()) };
-    let (attachments, incomplete) = ipam.attachments().await;
-    let mut errors = Vec::from_iter(incomplete);
-    for stale in attachments.iter().filter(|it| !valid.contains(&(it.container.clone(), it.interface.clone()))) {
-        errors.extend(ipam.del(stale).await.err());
-    }
-    let message = errors.iter().map(|error| error.message.as_str()).collect::<Vec<_>>().join("; ");
-    errors.first().map_or(Ok(()), |first| Err(Error::new(first.code, message)))
 }

@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    Ipam,
     attachment::Attachment,
     cluster_wide::ClusterWide,
     config::{self, Config, Mode},
     error::{Code, Error},
     files::{self, Survive},
     host::Host,
+    ipam::Ipam,
     node_block::NodeBlock,
     result::ResultAddress,
 };
@@ -57,6 +57,7 @@ pub async fn run(config_path: &Path, results: Option<&Path>) -> Result<(usize, V
     let usual = || RESULT_FOLDERS.map(Path::new).into_iter().filter(|folder| folder.exists()).collect();
     let (mut adopted, mut problems) = (0, Vec::new());
     for folder in results.map_or_else(usual, |folder| vec![folder]) {
+        fs::read_dir(folder).map_err(Error::io(folder))?;
         for path in files::list(&std::path::absolute(folder).map_err(Error::io(folder))?)? {
             let outcome = match running(&network, &path) {
                 Ok(None) => continue,
@@ -73,7 +74,7 @@ pub async fn run(config_path: &Path, results: Option<&Path>) -> Result<(usize, V
 /// Each is a call of its own, with its own deadline.
 async fn adopt(plugin: Value, adoptee: Adoptee) -> Result<(), Error> {
     let config = Config::new(plugin)?;
-    let host = Host::identify(&config).await?;
+    let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
     let folder = files::folder(adoptees(&config, &host))?;
     files::write(&folder.join(adoptee.attachment.file_name()), &adoptee, Survive::Kill)?;
     match config.ipam.mode {

@@ -97,24 +97,6 @@ async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
 }
 
 #[tokio::test]
-async fn status_fails_when_an_add_would() {
-    let mut server = plugin::server("").await;
-    server.ctl("pool create tiny 10.3.0.0/32 --kind addresses").ok();
-    server.ctl("pool create tiny-blocks 10.4.0.0/24 --ipv4-prefix-length 30").ok();
-    for (mode, pool) in MODES.into_iter().zip(["tiny", "tiny-blocks"]) {
-        let network = Network::new(&server, mode).with("ipam pool", pool);
-        network.call("STATUS", "").ok();
-        network.add("a");
-        assert_error(network.call("STATUS", ""), 50, "no free");
-        assert_error(network.call("ADD", "b"), 100, "no free");
-        network.del("a");
-        network.add("b");
-    }
-    server.process.kill();
-    assert_error(Network::new(&server, "cluster-wide").call("STATUS", ""), 50, "cannot connect");
-}
-
-#[tokio::test]
 async fn a_node_block_serves_without_the_server_until_it_is_lost() {
     let mut server = plugin::server("").await;
     let network = Network::new(&server, "node-block");

@@ -8,29 +8,26 @@ use std::{
     fs::{self, File},
     net::IpAddr,
     path::PathBuf,
-    time::Duration,
 };
 
 use cidrd::{AdoptRequest, AllocateRequest, Allocation, BlockRequest, Cidr, Client, Family, Reason, ReleaseRequest};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use crate::{
-    Ipam,
     attachment::Attachment,
     config::Config,
-    error::{Code, Error},
+    error::{Code, Error, warn},
     files::{self, Survive, digest},
     host::Host,
+    ipam::Ipam,
     result::Address,
 };
-
-/// How long a pod waits for a silent server, once the host has its blocks.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct NodeBlock<'a> {
     config: &'a Config,
     host: &'a Host,
-    client: Client,
+
     owner: String,
     /// The blocks, as the server last confirmed them.
     blocks: PathBuf,
@@ -54,16 +51,7 @@ impl<'a> NodeBlock<'a> {
         let this_boot = host.folder_for_this_boot(&folder)?;
         let (records, links) =
             (files::folder(this_boot.join("attachments"))?, files::folder(this_boot.join("addresses"))?);
-        Ok(Self {
-            config,
-            host,
-            client: config.client()?,
-            blocks: folder.join(digest(&owner)),
-            owner,
-            this_boot,
-            records,
-            links,
-        })
+        Ok(Self { config, host, blocks: folder.join(digest(&owner)), owner, this_boot, records, links })
     }
 
     async fn lock(&self) -> Result<File, Error> {
@@ -90,9 +78,7 @@ impl<'a> NodeBlock<'a> {
         if known.is_empty() {
             return Ok(known);
         }
-        let server =
-            self.client.clone().without_retries().with_deadline(CHECK_TIMEOUT.min(self.config.time_left() / 2));
-        match server.get_allocation(&self.config.ipam.space, &self.owner).await {
+        match self.config.impatient_client()?.get_allocation(&self.config.ipam.space, &self.owner).await {
             Ok(held) if !held.iter().flat_map(Allocation::cidrs).eq(known.iter().copied()) => {}
             Err(refusal) if !refusal.is_unavailable() => return Err(refusal.into()),
             _ => return Ok(known),
@@ -113,7 +99,7 @@ impl<'a> NodeBlock<'a> {
         let _lock = self.lock_blocks().await?;
         let mut blocks = self.known_blocks()?;
         if blocks.is_empty() {
-            blocks.extend(self.obtain(&self.client.clone().with_deadline(self.config.time_left())).await?.cidrs());
+            blocks.extend(self.obtain(&self.config.client()?).await?.cidrs());
             files::write(&self.blocks, &blocks, Survive::PowerCut)?;
         }
         Ok(blocks)
@@ -249,6 +235,18 @@ impl<'a> NodeBlock<'a> {
     }
 }
 
+/// A DEL that has no space to go by.
+pub async fn free_in_any_space(host: &Host, attachment: &Attachment, deadline: Instant) -> Result<(), Error> {
+    for this_boot in files::list(&host.folder)?.iter().map(|folder| folder.join("boots").join(&host.boot)) {
+        if this_boot.join("addresses").is_dir() {
+            let _lock = files::lock(&this_boot.join("lock"), deadline).await?;
+            // Its links now lead nowhere, so they count as free.
+            files::remove(&this_boot.join("attachments").join(attachment.file_name()))?;
+        }
+    }
+    Ok(())
+}
+
 fn link(target: PathBuf, path: PathBuf) -> Result<(), Error> {
     files::remove(&path)?;
     std::os::unix::fs::symlink(target, &path).map_err(Error::io(&path))
@@ -277,17 +275,25 @@ impl Ipam for NodeBlock<'_> {
         held.into_iter().try_for_each(|held| files::remove(&self.links.join(held.address.to_string())))
     }
 
-    async fn held(&self, attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
-        let Some(record) = self.record(attachment)? else { return Ok(Vec::new()) };
-        let blocks = match self.config.ipam.block_owner {
+    async fn check(
+        &self,
+        attachment: &Attachment,
+        verify: impl Fn(&[IpAddr]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Some(record) = self.record(attachment)? else { return verify(&[]) };
+        let confirmed = match self.confirmed_blocks().await {
             // Another owner's blocks are only ever read.
-            Some(_) => self.blocks_to_serve_from().await?,
-            None => self.confirmed_blocks().await?,
+            Ok(none) if none.is_empty() && self.config.ipam.block_owner.is_some() => self.blocks_to_serve_from().await,
+            confirmed => confirmed,
         };
+        let blocks = confirmed.or_else(|error| {
+            warn(format_args!("{error}; answering from the host's own record"));
+            self.known_blocks()
+        })?;
         let held = Vec::from_iter(record.addresses.iter().map(|held| held.address));
         match held.iter().find(|&&address| !blocks.iter().any(|block| block.contains(address.into()))) {
             Some(address) => Err(Error::new(Code::NotHeld, format!("{address} is in a block that the host has lost"))),
-            None => Ok(held),
+            None => verify(&held),
         }
     }
 
@@ -297,15 +303,8 @@ impl Ipam for NodeBlock<'_> {
         (records.map(|record| record.attachment).filter(|it| it.network == self.config.network).collect(), paths.err())
     }
 
-    async fn status(&self) -> Result<(), Error> {
-        let unavailable = |error: Error| Error::new(Code::Unavailable, error.message);
-        let blocks = self.confirmed_blocks().await.map_err(unavailable)?;
-        if blocks.is_empty() {
-            let trial =
-                self.client.clone().without_retries().with_deadline(self.config.time_left()).validate_only(true);
-            return self.obtain(&trial).await.map(drop).map_err(unavailable);
-        }
-        blocks.into_iter().try_for_each(|block| self.next_free(block).map(drop))
+    async fn refresh(&self) -> Result<(), Error> {
+        self.confirmed_blocks().await.map(drop)
     }
 
     async fn adopt(&self, attachment: &Attachment) -> Result<(), Error> {

@@ -1,0 +1,235 @@
+//! The default mode: each attachment is one allocation on the server.
+
+mod records;
+mod releases;
+
+use std::{collections::BTreeMap, fs::File, net::IpAddr};
+
+use cidrd::{
+    AdoptRequest, AllocateRequest, Allocation, BlockRequest, Client, Family, Filter, Labels, Reason, ReleaseRequest,
+};
+
+pub use self::releases::{queue_release_in_any_space, send_queued_releases};
+use self::{
+    records::{Answer, Record, Records},
+    releases::{BOOT_LABEL, Releases},
+};
+use crate::{
+    attachment::Attachment,
+    config::Config,
+    error::{Code, Error, warn},
+    host::Host,
+    ipam::Ipam,
+    result::Address,
+};
+
+pub struct ClusterWide<'a> {
+    config: &'a Config,
+    host: &'a Host,
+    records: Records,
+}
+
+impl<'a> ClusterWide<'a> {
+    pub fn new(config: &'a Config, host: &'a Host) -> Result<Self, Error> {
+        Ok(Self { config, host, records: Records::open(config, host)? })
+    }
+
+    fn space(&self) -> &str {
+        &self.config.ipam.space
+    }
+
+    fn owner(&self, attachment: &Attachment) -> String {
+        self.host.attachment_owner(&attachment.path())
+    }
+
+    fn labels(&self, attachment: &Attachment) -> Labels {
+        let mut labels = self.host.labels(&attachment.network);
+        labels.insert(BOOT_LABEL, &self.host.boot);
+        attachment.pod.iter().for_each(|pod| labels.insert("cidrd.io/pod", pod));
+        labels
+    }
+
+    fn releases<'b>(&'b self, server: &'b Client) -> Releases<'b> {
+        Releases { config: self.config, host: self.host, records: &self.records, server }
+    }
+
+    /// Frees what other attachments left behind. What fails is left for a later call.
+    async fn clean_up(&self) {
+        let Ok(server) = self.config.client().map(Client::without_retries) else { return };
+        let releases = self.releases(&server);
+        let earlier_boots = tokio::time::timeout(self.config.time_left() / 2, releases.free_earlier_boots());
+        let _ = tokio::join!(earlier_boots, send_queued_releases(self.config, self.host));
+    }
+
+    /// Locks the attachment and sends its queued release. Returns its record, and whether that is new.
+    async fn begin(&self, attachment: &Attachment) -> Result<(File, Record, bool), Error> {
+        let lock = self.records.lock(attachment, self.config.deadline).await?;
+        if let Some(release) = self.records.queued(attachment)? {
+            self.releases(&self.config.client()?).send(&release).await?;
+            self.records.dequeue(attachment)?;
+        }
+        if let Some(record) = self.records.live(attachment)?.filter(|record| !record.was_refused()) {
+            return Ok((lock, record, false));
+        }
+        let record = Record::new(self.config, attachment);
+        self.records.save(&record)?;
+        Ok((lock, record, true))
+    }
+
+    async fn request(&self, attachment: &Attachment, uid: Option<String>) -> Result<AllocateRequest, Error> {
+        let pool = &self.config.ipam.pool;
+        let mut request = AllocateRequest::new(self.owner(attachment)).space(self.space()).pool(pool);
+        (request.uid, request.labels) = (uid, self.labels(attachment));
+        if !attachment.fixed.is_empty() {
+            let pool = self.config.client()?.get_pool(self.space(), pool).await?;
+            let has = |family| pool.iter().any(|pool| pool.spec.families().any(|has| has == family));
+            let block = |&family| {
+                attachment
+                    .fixed_in(family)
+                    .map(|it| BlockRequest::exact(it.into()))
+                    .or(has(family).then(|| BlockRequest::of(family)))
+            };
+            request.blocks = Family::ALL.iter().filter_map(block).collect();
+        }
+        Ok(request)
+    }
+
+    async fn allocate(&self, request: AllocateRequest) -> Result<Allocation, Error> {
+        let server = || self.config.client();
+        match server()?.allocate(request.clone()).await {
+            Err(error) if error.reason() == Reason::UidConflict => {}
+            outcome => return Ok(outcome?),
+        }
+        // Left by an earlier incarnation of this attachment, such as one before a reboot. If it fits, it is kept.
+        if let Some(held) = server()?.get_allocation(self.space(), &request.owner).await? {
+            match server()?.allocate(request.clone().revision(held.revision.clone())).await {
+                Err(error) if matches!(error.reason(), Reason::OwnerConflict | Reason::RevisionMismatch) => {}
+                outcome => return Ok(outcome?),
+            }
+            server()?.release(ReleaseRequest::of(&held)).await?;
+        }
+        Ok(server()?.allocate(request).await?)
+    }
+
+    async fn grant(&self, attachment: &Attachment, record: &Record, is_new: bool) -> Result<Vec<Address>, Error> {
+        let allocation = self.allocate(self.request(attachment, record.uid.clone()).await?).await?;
+        let addresses: Result<_, _> = allocation.blocks.iter().map(|block| self.address(block)).collect();
+        if is_new && addresses.is_err() {
+            // If this fails, the DEL that follows has a grant to release.
+            let released = self.config.client()?.release(ReleaseRequest::of(&allocation)).await;
+            released.map_err(|error| Error { is_in_doubt: true, ..error.into() })?;
+        }
+        addresses
+    }
+
+    fn address(&self, block: &cidrd::Block) -> Result<Address, Error> {
+        let Some(subnet) = block.subnet else {
+            let problem = "is not an address pool that has the attachment's addresses";
+            let hint = "for blocks, set \"mode\": \"node-block\"";
+            return Err(Error::config("ipam.pool", format!("{:?} {problem}; {hint}", self.config.ipam.pool)));
+        };
+        Ok(Address { address: block.cidr.address(), subnet_length: subnet.prefix_length(), gateway: block.gateway })
+    }
+
+    /// What is left from an earlier boot does not count, as it is about to be freed.
+    async fn held_on_server(&self, attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
+        let held = self.config.impatient_client()?.get_allocation(self.space(), &self.owner(attachment)).await?;
+        let held = held.filter(|held| held.labels.get(BOOT_LABEL).is_none_or(|boot| boot == self.host.boot));
+        Ok(held.iter().flat_map(Allocation::cidrs).map(|cidr| cidr.address()).collect())
+    }
+
+    async fn attachments_on_server(&self) -> Result<Vec<Attachment>, Error> {
+        let network = &self.config.network;
+        let prefix = self.host.attachment_owner(&format!("{network}/"));
+        let filter = Filter::space(self.space()).owner_prefix(&prefix);
+        let listed = self.config.client()?.without_retries().list_allocations(&filter).await?.items;
+        let names = listed.iter().filter_map(|it| it.owner.strip_prefix(&prefix)?.split_once('/'));
+        Ok(names.filter_map(|(container, interface)| Attachment::new(network, container, interface).ok()).collect())
+    }
+}
+
+impl Ipam for ClusterWide<'_> {
+    async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error> {
+        self.clean_up().await;
+        let (_lock, mut record, is_new) = self.begin(attachment).await?;
+        let outcome = self.grant(attachment, &record, is_new).await;
+        record.answer = match &outcome {
+            Ok(addresses) => Some(Answer::Granted(addresses.iter().map(|it| it.address).collect())),
+            Err(error) if is_new && !error.is_in_doubt => Some(Answer::Refused),
+            Err(_) => return outcome,
+        };
+        self.records.save(&record)?;
+        outcome
+    }
+
+    async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+        let lock = self.records.lock(attachment, self.config.deadline).await?;
+        let known = self.records.live(attachment).ok().flatten().or(self.records.queued(attachment).ok().flatten());
+        let release = known.unwrap_or_else(|| Record::placeholder(self.config, attachment));
+        let sent = async { self.releases(&self.config.client()?.without_retries()).send(&release).await }.await;
+        match sent {
+            Ok(true) => self.records.dequeue(attachment)?,
+            _ => self.records.enqueue(&release)?,
+        }
+        drop(lock);
+        match sent {
+            Ok(_) => self.clean_up().await,
+            Err(_) if release.was_refused() => {}
+            Err(error) => warn(format_args!("{error}; the release is queued")),
+        }
+        Ok(())
+    }
+
+    async fn check(
+        &self,
+        attachment: &Attachment,
+        verify: impl Fn(&[IpAddr]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        match self.held_on_server(attachment).await {
+            Ok(held) => {
+                self.clean_up().await;
+                return verify(&held);
+            }
+            Err(error) => warn(format_args!("{error}; answering from the host's own record")),
+        }
+        match self.records.live(attachment)?.map(|record| record.answer) {
+            Some(Some(Answer::Granted(held))) => verify(&held),
+            // Version 0.1.0 recorded the attachment, but not its addresses.
+            Some(None) => Ok(()),
+            _ => verify(&[]),
+        }
+    }
+
+    async fn attachments(&self) -> (Vec<Attachment>, Option<Error>) {
+        self.clean_up().await;
+        let on_server = self.attachments_on_server().await;
+        let on_host = self.records.all_live().into_iter().map(|record| record.attachment);
+        let all = on_host.chain(on_server.iter().flatten().cloned());
+        let distinct: BTreeMap<_, _> = all.map(|attachment| (attachment.path(), attachment)).collect();
+        (distinct.into_values().collect(), on_server.err())
+    }
+
+    async fn refresh(&self) -> Result<(), Error> {
+        self.releases(&self.config.impatient_client()?).free_earlier_boots().await
+    }
+
+    async fn adopt(&self, attachment: &Attachment) -> Result<(), Error> {
+        let (_lock, mut record, _) = self.begin(attachment).await?;
+        let mut request =
+            AdoptRequest::new(self.owner(attachment), attachment.fixed.iter().map(|&it| it.into())).space(self.space());
+        request.blocks.sort();
+        (request.uid, request.labels) = (record.uid.clone(), self.labels(attachment));
+        let held = self.config.client()?.get_allocation(self.space(), &request.owner).await?;
+        request.revision = held.map(|held| held.revision);
+        let conflicts = self.config.client()?.adopt(request).await?.conflicts;
+        record.answer = Some(Answer::Granted(attachment.fixed.clone()));
+        self.records.save(&record)?;
+        match conflicts.first() {
+            Some(other) => Err(Error::new(
+                Code::AddressUnavailable,
+                format!("adopted, but {} also holds {}", other.owner, other.cidr),
+            )),
+            None => Ok(()),
+        }
+    }
+}

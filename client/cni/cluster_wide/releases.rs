@@ -1,0 +1,124 @@
+//! Sends releases to the server: at once, from the queue, and for earlier boots.
+
+use std::{collections::BTreeMap, path::Path};
+
+use cidrd::{Client, Filter, ReleaseOutcome, ReleaseRequest};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::Instant;
+
+use super::records::{Record, Records};
+use crate::{
+    attachment::Attachment,
+    config::Config,
+    error::Error,
+    files::{self, Survive},
+    host::Host,
+};
+
+pub const BOOT_LABEL: &str = "cidrd.io/boot";
+const CONCURRENT_CALLS: usize = 64;
+
+pub struct Releases<'a> {
+    pub config: &'a Config,
+    pub host: &'a Host,
+    pub records: &'a Records,
+    pub server: &'a Client,
+}
+
+impl Releases<'_> {
+    /// Sends a release, and drops the record that it ends. Returns false if it must be sent again later.
+    /// The caller holds the attachment's lock.
+    pub async fn send(&self, release: &Record) -> Result<bool, Error> {
+        let owner = self.host.attachment_owner(&release.attachment.path());
+        let space = release.ledger.as_ref().map_or(&self.config.ipam.space, |ledger| &ledger.space);
+        let is_superseded =
+            self.records.live(&release.attachment).is_ok_and(|live| live.is_some_and(|live| live.uid != release.uid));
+        let mut outcome = ReleaseOutcome::NotHeld;
+        if let Some(uid) = &release.uid {
+            outcome = self.server.release(ReleaseRequest::new(&owner).space(space).uid(uid)).await?;
+        }
+        // With no later incarnation, whatever else the owner holds is dead too: an earlier one, or an operator's record.
+        let leftover = match (&outcome, &release.uid) {
+            _ if is_superseded => None,
+            (ReleaseOutcome::Stale(held), _) => Some(held.clone()),
+            (_, None) => self.server.get_allocation(space, &owner).await?,
+            _ => None,
+        };
+        if let Some(held) = leftover {
+            outcome = self.server.release(ReleaseRequest::of(&held)).await?;
+        }
+        if !is_superseded {
+            self.records.remove_live(&release.attachment)?;
+        }
+        Ok(is_superseded || outcome.is_released() || !release.may_be_granted_late())
+    }
+
+    /// Sends the queue of this call's network, or the part of another network's that is for the same server.
+    async fn send_queued(&self) {
+        let is_own = self.records.folder == Records::folder_of(self.config, self.host);
+        let is_for_this_server =
+            |it: &Record| is_own || it.ledger.as_ref().is_some_and(|ledger| ledger.server == self.config.ipam.server);
+        // Releases that share a lock go one after another. Side by side, one would always find the lock taken.
+        let mut by_lock: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for release in self.records.all_queued().into_iter().filter(is_for_this_server) {
+            by_lock.entry(self.records.lock_path(&release.attachment)).or_default().push(release.attachment);
+        }
+        let send = async |(lock, attachments): (&_, &Vec<_>)| drop(self.send_under_lock(lock, attachments).await);
+        stream::iter(by_lock.iter().map(|(lock, attachments)| (lock.as_path(), attachments)))
+            .for_each_concurrent(CONCURRENT_CALLS, send)
+            .await;
+    }
+
+    async fn send_under_lock(&self, lock: &Path, attachments: &[Attachment]) -> Result<(), Error> {
+        let Some(_lock) = files::try_lock(lock)? else { return Ok(()) };
+        for attachment in attachments {
+            if let Some(release) = self.records.queued(attachment)?
+                && self.send(&release).await.unwrap_or(false)
+            {
+                self.records.dequeue(attachment)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// No runtime sends DEL after a crash. A concurrent ADD is safe: it has this boot's label, or changes the revision.
+    pub async fn free_earlier_boots(&self) -> Result<(), Error> {
+        let done = self.records.this_boot.join("earlier-boots-freed");
+        if done.exists() {
+            return Ok(());
+        }
+        let _lock = files::lock(&self.records.locks.join("boot"), self.config.deadline).await?;
+        if !done.exists() {
+            let filter = Filter::space(&self.config.ipam.space).owner_prefix(self.host.attachment_owner(""));
+            let ours = self.server.list_allocations(&filter).await?.items;
+            let dead = ours.iter().filter(|it| it.labels.get(BOOT_LABEL).is_some_and(|boot| boot != self.host.boot));
+            stream::iter(dead)
+                .map(|it| self.server.release(ReleaseRequest::of(it)))
+                .buffer_unordered(CONCURRENT_CALLS)
+                .try_collect::<Vec<_>>()
+                .await?;
+            files::write(&done, &true, Survive::Kill)?;
+        }
+        Ok(())
+    }
+}
+
+/// Sends what any network of the host has queued for this server, within half of the time left. What fails stays queued.
+pub async fn send_queued_releases(config: &Config, host: &Host) -> Result<(), Error> {
+    let (server, networks) = (&config.client()?.without_retries(), Records::open_all(host)?);
+    let sending = stream::iter(&networks)
+        .for_each_concurrent(None, async |records| Releases { config, host, records, server }.send_queued().await);
+    tokio::time::timeout(config.time_left() / 2, sending).await.ok();
+    Ok(())
+}
+
+/// A DEL that has neither a server nor a space to go by.
+pub async fn queue_release_in_any_space(host: &Host, attachment: &Attachment, deadline: Instant) -> Result<(), Error> {
+    for records in Records::open_all(host)? {
+        let _lock = records.lock(attachment, deadline).await?;
+        if let Ok(Some(record)) = records.live(attachment) {
+            records.enqueue(&record)?;
+        }
+    }
+    Ok(())
+}
