@@ -232,6 +232,38 @@ impl AllocateRequest {
     }
 }
 
+impl AllocateRequest {
+    /// The parts of the request that had no effect, given the allocation that answered it.
+    pub fn warnings(&self, answer: &Allocation) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let unstored = self.labels.iter().filter(|&(key, value)| answer.labels.get(key) != Some(value));
+        if let keys @ [_, ..] = &unstored.map(|(key, _)| key).collect::<Vec<_>>()[..] {
+            warnings.push(format!(
+                "the owner already held its blocks, so the label(s) {} were not stored; adopt the blocks to change labels",
+                keys.join(", ")
+            ));
+        }
+        let has_named_pools =
+            self.pool.is_some() || (!self.blocks.is_empty() && self.blocks.iter().all(|it| it.pool.is_some()));
+        if has_named_pools
+            && (!self.match_labels.is_empty() || self.match_kind.is_some() || self.fallback_pool.is_some())
+        {
+            warnings.push(
+                "the pool is named, so labels to match, a kind to match and a fallback pool have no effect".into(),
+            );
+        }
+        if let Some(avoided) = self.avoid.iter().find(|avoided| answer.cidrs().any(|cidr| cidr.overlaps(**avoided))) {
+            warnings.push(format!("the owner already held its blocks, and one overlaps the avoided {avoided}"));
+        }
+        if self.revision.as_ref().is_some_and(|expected| expected.number() != answer.revision.number())
+            && self.uid.is_none()
+        {
+            warnings.push(format!("nothing changed, so the revision was not checked; it is {}", answer.revision));
+        }
+        warnings
+    }
+}
+
 impl AdoptRequest {
     /// A request in the default space.
     pub fn new(owner: impl Into<String>, blocks: impl IntoIterator<Item = Cidr>) -> Self {

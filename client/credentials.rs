@@ -95,6 +95,12 @@ impl Credentials {
         }
     }
 
+    /// What is given, and has no effect with these servers.
+    pub fn warning(&self, servers: &Endpoint) -> Option<String> {
+        let is_unused = self.server_name.is_some() && !servers.each().any(|server| server.is_tls());
+        is_unused.then(|| format!("the server name has no effect, since {servers} is not an https:// address"))
+    }
+
     pub(crate) fn tls(&self) -> Result<Arc<ClientConfig>, CredentialsError> {
         let system_roots = || {
             let mut roots = RootCertStore::empty();

@@ -79,6 +79,7 @@ impl Client {
         let (mut list, _) = all_pages!(self, list_allocations, request, allocations);
         // The RPC has no filter for an exact owner or an address.
         let rest = Filter { owner: filter.owner.clone(), address: filter.address, ..Filter::all_spaces() };
+        let rest = Filter { owner_prefix: filter.owner_prefix.clone(), ..rest };
         list.items.retain(|allocation| rest.matches(allocation));
         Ok(list)
     }

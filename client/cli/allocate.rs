@@ -2,7 +2,7 @@
 
 use cidrd::{AllocateRequest, BlockRequest, Cidr, Family, Revision};
 
-use crate::{Session, failure::Failure, input};
+use crate::{failure::Failure, input, session::Session, terminal::note};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -72,10 +72,11 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
         }
     }
     request.pool = flags.pool;
-    request.labels = flags.label.into_iter().collect();
-    request.match_labels = flags.match_labels.into_iter().collect();
+    request.labels = input::labels(flags.label);
+    request.match_labels = input::labels(flags.match_labels);
     (request.revision, request.uid) = (flags.incarnation.revision(), flags.incarnation.uid);
-    let allocation = session.client.allocate(request).await?;
+    let allocation = session.client.allocate(request.clone()).await?;
+    request.warnings(&allocation).iter().for_each(|warning| note(format_args!("warning: {warning}")));
     session.note_dry_run();
     session.out.allocation(&allocation)
 }

@@ -9,12 +9,12 @@ use cidrd::{
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use crate::{
-    Session,
     failure::Failure,
     input,
-    output::{escaped, note},
     pool::add,
+    session::Session,
     tables,
+    terminal::{escaped, note},
 };
 
 #[derive(clap::Args)]

@@ -10,10 +10,11 @@ use cidrd::proto;
 use futures::TryStreamExt;
 
 use crate::{
-    Session,
     failure::Failure,
     input,
-    output::{self, json, note, progress},
+    output::json,
+    session::Session,
+    terminal::{self, note, progress},
 };
 
 #[derive(clap::Args)]
@@ -98,7 +99,7 @@ async fn export_once(session: &Session, path: Option<PathBuf>) -> Result<(), Fai
     while let Some(chunk) = chunks.try_next().await? {
         match &mut draft {
             Some(draft) => draft.write_all(&chunk).map_err(writing())?,
-            None => bar.suspend(|| output::write(&chunk))?,
+            None => bar.suspend(|| terminal::write(&chunk))?,
         }
         bar.inc(chunk.len() as u64);
     }

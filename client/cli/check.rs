@@ -3,7 +3,7 @@
 use cidrd::{Allocation, Filter, Pool, cidr_index::CidrIndex};
 use serde::Serialize;
 
-use crate::{Session, failure::Failure, output::table, tables};
+use crate::{failure::Failure, session::Session, tables, terminal::table};
 
 #[derive(clap::Args)]
 #[command(after_help = "Looks at every space. Exits with 1 on a finding.\n\nExample:\n  cidrctl check --full-at 80")]
@@ -62,7 +62,7 @@ fn of_space(allocations: &[Allocation]) -> Vec<Finding> {
 
 fn of_pool(Pool { spec, usage, .. }: &Pool, full_at: u8) -> Vec<Finding> {
     let finding = |kind, detail| Finding { kind, space: spec.space.clone(), subject: spec.name.clone(), detail };
-    let paused = spec.paused.then(|| finding("paused", "it makes no grants until it is reopened".into()));
+    let paused = spec.paused.then(|| finding("paused", "it makes no grants until `cidrctl pool resume`".into()));
     let nearly_full = usage.iter().filter_map(|usage| {
         let share = usage.fullness().filter(|share| share * 100.0 >= f64::from(full_at))?;
         let left = format!("{} /{} block(s) left", tables::count(&usage.free), usage.prefix_length);

@@ -5,14 +5,7 @@ use std::time::SystemTime;
 use cidrd::{Revision, proto, wire::Encode};
 use futures::TryStreamExt;
 
-use crate::{
-    Session,
-    failure::Failure,
-    input,
-    list::FilterFlags,
-    output::{json, note},
-    tables,
-};
+use crate::{failure::Failure, input, list::FilterFlags, output::json, session::Session, tables, terminal::note};
 
 #[derive(clap::Args)]
 #[command(

@@ -2,15 +2,15 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
+    io::{self, Read, Write},
     path::Path,
     time::SystemTime,
 };
 
-use cidrd::Family;
+use cidrd::{Family, Labels};
 use jiff::{Timestamp, Zoned, civil::DateTime, tz::TimeZone};
 
-use crate::failure::Failure;
+use crate::{failure::Failure, terminal::note};
 
 const TEXT_FILE_BYTES: u64 = 256 << 20;
 
@@ -46,6 +46,26 @@ pub fn name(text: &str) -> Result<String, &'static str> {
 pub fn label(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
     Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+/// The labels of a repeated flag. The last value of a key wins.
+pub fn labels(pairs: Vec<(String, String)>) -> Labels {
+    let mut labels = Labels::default();
+    for (key, value) in pairs {
+        if let Some(earlier) = labels.get(&key).filter(|&earlier| earlier != value) {
+            note(format_args!("warning: the label {key} is given twice; {value:?} replaces {earlier:?}"));
+        }
+        labels.insert(key, value);
+    }
+    labels
+}
+
+/// Asks on stderr, and reads the answer from stdin.
+pub fn confirm(question: &str) -> Result<(), Failure> {
+    io::stderr().write_all(format!("{question} [y/N] ").as_bytes()).map_err(|_| Failure::Declined)?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).map_err(Failure::io("read the answer"))?;
+    if matches!(&*answer.trim().to_lowercase(), "y" | "yes") { Ok(()) } else { Err(Failure::Declined) }
 }
 
 /// A size to carve, such as `ipv4/20`.

@@ -5,11 +5,12 @@ use std::time::SystemTime;
 use cidrd::{Allocation, Cidr, Filter, List, Selector, proto, wire::Encode};
 
 use crate::{
-    Session,
     failure::Failure,
     input,
-    output::{Format, json, write},
+    output::{Format, json},
+    session::Session,
     tables,
+    terminal::write,
 };
 
 #[derive(clap::Args)]
@@ -84,7 +85,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
 pub async fn whois(session: &Session, WhoisFlags { address, at }: WhoisFlags) -> Result<(), Failure> {
     let holders = session.client.lookup(&session.space, address, at).await?;
     if holders.has_withheld {
-        crate::output::note("it is also held by someone outside your scope");
+        crate::terminal::note("it is also held by someone outside your scope");
     }
     if holders.has_withheld || !holders.items.is_empty() || session.out.format != Format::Table {
         return show(session, &holders);

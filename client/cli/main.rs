@@ -1,6 +1,7 @@
 //! `cidrctl`, the command line for operators. One file has each verb; only this one prints errors.
 
 mod adopt;
+mod adopt_file;
 mod allocate;
 mod apply;
 mod backup;
@@ -10,20 +11,25 @@ mod history;
 mod input;
 mod list;
 mod map;
+mod mask;
 mod output;
 mod pool;
 mod release;
+mod session;
 mod spreadsheet;
 mod tables;
+mod terminal;
 
 use std::{process::ExitCode, time::Duration};
 
 use cidrd::{Client, DEFAULT_SPACE, Endpoint, program::DEFAULT_SERVER};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
 
 use crate::{
     failure::{EXIT_CODES, Failure},
     output::{Format, Output},
+    session::Session,
+    terminal::note,
 };
 
 const EXAMPLES: &str = "Examples:
@@ -102,17 +108,12 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// What every verb works with.
-pub struct Session {
-    client: Client,
-    space: String,
-    out: Output,
-    dry_run: bool,
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Flags { command, global, credentials } = Flags::parse();
+    let matches = Flags::command().get_matches();
+    let Flags { command, global, credentials } = Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    warn_of_unused_flags(&command, &matches);
+    credentials.warning(&global.server).iter().for_each(|warning| note(format_args!("warning: {warning}")));
     let outcome = async {
         let client = Client::with_credentials(global.server, credentials).map_err(Failure::input)?;
         let client = client.with_deadline(global.timeout).validate_only(global.dry_run);
@@ -122,7 +123,7 @@ async fn main() -> ExitCode {
     match outcome.await {
         Ok(()) | Err(Failure::ClosedPipe) => ExitCode::SUCCESS,
         Err(failure) => {
-            failure.lines().iter().for_each(|line| output::note(format_args!("error: {line}")));
+            failure.lines().iter().for_each(|line| note(format_args!("error: {line}")));
             failure.exit_code().into()
         }
     }
@@ -152,21 +153,31 @@ async fn run(session: &Session, command: Command) -> Result<(), Failure> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Flags::command(), "cidrctl", &mut script);
-            output::write(&script)
+            terminal::write(&script)
         }
     }
 }
 
-impl Session {
-    /// Says, where results do not go, that a change was only tried.
-    fn note_dry_run(&self) {
-        if self.dry_run {
-            output::note("dry run: nothing was changed");
+/// Global flags are accepted by every command, and some mean nothing to it. Those from the environment pass quietly.
+fn warn_of_unused_flags(command: &Command, matches: &ArgMatches) {
+    let verb =
+        std::iter::successors(Some(matches), |it| it.subcommand().map(|(_, inner)| inner)).last().unwrap_or(matches);
+    let has_all_spaces = matches!(verb.try_get_one::<bool>("all_spaces"), Ok(Some(true)));
+    let only_reads = match command {
+        Command::Pool(command) => matches!(command, pool::Command::Get { .. } | pool::Command::List { .. }),
+        _ => !matches!(
+            command,
+            Command::Apply(_) | Command::Allocate(_) | Command::Adopt(_) | Command::Release(_) | Command::Import(_)
+        ),
+    };
+    let covers_every_space = matches!(command, Command::Check(_) | Command::Export(_) | Command::Import(_));
+    for (flag, is_unused, why) in [
+        ("dry_run", only_reads, "changes nothing on the server"),
+        ("space", has_all_spaces || covers_every_space, "covers every space"),
+        ("output", matches!(command, Command::Export(_) | Command::Completions { .. }), "has one format"),
+    ] {
+        if is_unused && matches.value_source(flag) == Some(ValueSource::CommandLine) {
+            note(format_args!("warning: --{} has no effect, since this command {why}", flag.replace('_', "-")));
         }
-    }
-
-    async fn pool(&self, name: &str) -> Result<cidrd::Pool, Failure> {
-        let missing = || Failure::NotFound(format!("there is no pool {name:?} in space {:?}", self.space));
-        self.client.get_pool(&self.space, name).await?.ok_or_else(missing)
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use cidrd::{Cidr, Filter, Pool, Span, cidr_index::CidrIndex};
 use console::Style;
 
-use crate::{Session, failure::Failure, tables};
+use crate::{failure::Failure, session::Session, tables};
 
 /// A grid has at most 2^10 cells, and 2^6 in a row.
 const GRID_BITS: u8 = 10;

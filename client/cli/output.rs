@@ -1,17 +1,16 @@
-//! Everything that reaches the terminal. Users' text is escaped here, so that it cannot command it.
+//! Results, in the format that `--output` asks for.
 
-use std::{
-    fmt::Display,
-    io::{self, Write},
-    sync::LazyLock,
-};
+use std::sync::LazyLock;
 
 use cidrd::{Allocation, proto, wire::Encode};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use serde_json::Value;
 
-use crate::{failure::Failure, spreadsheet, tables};
+use crate::{
+    failure::Failure,
+    spreadsheet, tables,
+    terminal::{is_dangerous, write},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -84,27 +83,6 @@ fn sort_labels(value: &mut Value) {
     }
 }
 
-pub fn write(bytes: &[u8]) -> Result<(), Failure> {
-    let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(Failure::io("write to stdout"))
-}
-
-/// A line for people, on stderr.
-pub fn note(line: impl Display) {
-    // There is nowhere to report that stderr is closed.
-    writeln!(io::stderr(), "{}", escaped(&line.to_string())).ok();
-}
-
-/// Text with its control characters written out.
-pub fn escaped(text: &str) -> String {
-    text.chars().map(|c| if is_dangerous(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
-
-/// Control characters, and those that reorder the text around them.
-pub fn is_dangerous(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 /// JSON must escape only the C0 controls. The others can stand only in strings, so this changes no value.
 fn json_text(json: String) -> String {
     json.chars()
@@ -116,32 +94,4 @@ fn yaml_text(data: &Value) -> Result<String, Failure> {
     let yaml = serde_saphyr::to_string(data).map_err(|error| Failure::Io(format!("cannot write YAML: {error}")))?;
     // JSON is YAML too, and can escape anything.
     Ok(if yaml.contains(|c| c != '\n' && is_dangerous(c)) { json_text(format!("{data:#}\n")) } else { yaml })
-}
-
-/// Columns with two spaces between them. The first row is the header.
-pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let cell = |text: String| if text.is_empty() { "-".into() } else { escaped(&text) };
-    let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.into_iter().map(cell).collect()).collect();
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| console::measure_text_width(cell)).max()
-    };
-    let widths: Vec<_> = (0..).map_while(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells =
-            row.iter().zip(&widths).map(|(cell, &width)| console::pad_str(cell, width, console::Alignment::Left, None));
-        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
-}
-
-/// Shows only when stderr is a terminal, and goes away when dropped.
-pub fn progress(doing: &'static str, template: &str, total: Option<u64>) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{spinner}} {{msg}} {template}"))
-        .unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
-    bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
-}
-
-pub fn counting(doing: &'static str, total: usize) -> ProgressBar {
-    progress(doing, "{bar:30} {human_pos}/{human_len}", Some(total as u64))
 }

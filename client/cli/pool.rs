@@ -3,17 +3,18 @@
 use std::{net::IpAddr, time::Duration};
 
 use cidrd::{
-    Cidr, CreatePoolRequest, Family, PoolKind, PoolSpec, SavedPool, Selector, Span, Strategy, UpdatePoolRequest,
-    parse_address, proto, wire::Encode,
+    Cidr, CreatePoolRequest, Family, PoolField, PoolKind, PoolSpec, SavedPool, Selector, Span, Strategy,
+    UpdatePoolRequest, parse_address, proto, wire::Encode,
 };
 use clap::{Args, Subcommand};
 
 use crate::{
-    Session,
     failure::Failure,
     input,
-    output::{escaped, json, note},
+    output::json,
+    session::Session,
     tables,
+    terminal::{escaped, note},
 };
 
 #[derive(Subcommand)]
@@ -40,8 +41,11 @@ pub enum Command {
     /// Stop new grants from some ranges, or from the whole pool
     #[command(after_help = "Example:\n  cidrctl pool drain pods 10.32.0.0/12")]
     Drain { name: String, ranges: Vec<Cidr> },
-    /// Allow grants again: from some ranges, or from a draining or paused pool
+    /// End a drain, of some ranges or of the whole pool; on a paused pool, end only the pause
     Reopen { name: String, ranges: Vec<Cidr> },
+    /// End a pause, as after a restore; a drain goes on
+    #[command(after_help = "Examples:\n  cidrctl pool resume pods\n  cidrctl pool resume --all --all-spaces")]
+    Resume(Resume),
     /// Delete an empty pool
     Delete { name: String },
 }
@@ -62,6 +66,18 @@ pub struct Create {
     carve: Vec<(Family, u8)>,
     #[command(flatten)]
     settings: Settings,
+}
+
+#[derive(Args)]
+pub struct Resume {
+    #[arg(required_unless_present = "all")]
+    name: Option<String>,
+    /// Every paused pool of the space
+    #[arg(long, conflicts_with = "name")]
+    all: bool,
+    /// With --all: those of every space
+    #[arg(short = 'A', long, requires = "all")]
+    pub all_spaces: bool,
 }
 
 #[derive(Args)]
@@ -103,7 +119,7 @@ struct Settings {
     /// Never grant this address, CIDR or FIRST-LAST
     #[arg(long, value_name = "SPAN", value_delimiter = ',')]
     exclude: Vec<Span>,
-    /// In an address pool: a range's gateway
+    /// In an address pool: a range's gateway. One outside the ranges serves those that have none
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_address)]
     gateway: Vec<IpAddr>,
     /// rotate reuses a freed block last; pack keeps large blocks whole [default: rotate]
@@ -121,7 +137,7 @@ struct Settings {
     /// Higher is chosen first
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
-    /// Make no grants until reopened
+    /// Make no grants until resumed
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     paused: Option<bool>,
     /// Set a label
@@ -141,7 +157,7 @@ impl Settings {
         spec.selector = self.selector.unwrap_or(spec.selector.clone());
         spec.priority = self.priority.unwrap_or(spec.priority);
         spec.paused = self.paused.unwrap_or(spec.paused);
-        self.label.into_iter().for_each(|(key, value)| spec.labels.insert(key, value));
+        input::labels(self.label).iter().for_each(|(key, value)| spec.labels.insert(key, value));
     }
 }
 
@@ -183,7 +199,9 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
             let reopen = |spec: &mut PoolSpec| {
                 // Reopening after a restore must not undo a drain.
                 if ranges.is_empty() && !std::mem::take(&mut spec.paused) {
-                    spec.draining = false;
+                    if std::mem::take(&mut spec.draining) {
+                        note("this ends the pool's drain; to end only a pause, use `pool resume`");
+                    }
                 } else if spec.draining {
                     note("the pool is still draining; reopen it again, without ranges, to end that");
                 }
@@ -191,6 +209,14 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
             };
             edit(session, &name, false, reopen).await
         }
+        Command::Resume(Resume { name: Some(name), .. }) => {
+            let resume = |spec: &mut PoolSpec| {
+                spec.paused = false;
+                Ok(())
+            };
+            edit(session, &name, false, resume).await
+        }
+        Command::Resume(flags) => resume_all(session, flags.all_spaces).await,
         Command::Delete { name } => {
             session.client.delete_pool(&session.space, &name, None).await?;
             session.note_dry_run();
@@ -199,12 +225,33 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
     }
 }
 
+async fn resume_all(session: &Session, all_spaces: bool) -> Result<(), Failure> {
+    let paused = session.client.list_pools(None).await?.items.into_iter().filter(|pool| pool.spec.paused);
+    let (chosen, others): (Vec<_>, Vec<_>) = paused.partition(|pool| all_spaces || pool.spec.space == session.space);
+    let mut resumed = Vec::new();
+    for mut pool in chosen {
+        pool.spec.paused = false;
+        resumed.push(session.client.update_pool(UpdatePoolRequest::new(pool.spec, [PoolField::Paused])).await?.pool);
+    }
+    if !others.is_empty() {
+        note(format_args!("{} pool(s) of other spaces stay paused; --all-spaces resumes them too", others.len()));
+    }
+    session.note_dry_run();
+    session.out.show(
+        || if resumed.is_empty() { "no pool was paused\n".into() } else { tables::pools(&resumed) },
+        || serde_json::json!({"pools": Vec::from_iter(resumed.iter().map(|pool| json(&pool.encode())))}),
+    )
+}
+
 impl Update {
     fn apply(self, spec: &mut PoolSpec) -> Result<(), Failure> {
         remove("ranges", &mut spec.ranges, &self.remove_range)?;
         remove("exclusions", &mut spec.exclusions, &self.remove_exclusion)?;
         remove("gateways", &mut spec.gateways, &self.remove_gateway)?;
         add(&mut spec.ranges, self.add_range);
+        for missing in self.remove_label.iter().filter(|key| spec.labels.get(key).is_none()) {
+            note(format_args!("warning: the pool has no label {missing:?} to remove"));
+        }
         spec.labels = spec.labels.iter().filter(|(key, _)| !self.remove_label.iter().any(|gone| gone == key)).collect();
         spec.management.take_if(|_| self.unmanage);
         self.settings.apply(spec);

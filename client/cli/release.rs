@@ -1,18 +1,17 @@
 //! `cidrctl release`.
 
-use std::io::{self, Write};
-
-use cidrd::{Allocation, Filter, ReleaseOutcome, ReleaseRequest, Selector, wire::Encode};
+use cidrd::{Filter, ReleaseOutcome, ReleaseRequest, Selector, wire::Encode};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use crate::{
-    Session,
-    adopt::AT_ONCE,
     allocate::Incarnation,
     failure::Failure,
-    output::{counting, escaped, json, note},
+    input,
+    output::json,
+    session::{AT_ONCE, Session},
     tables,
+    terminal::{counting, escaped, note},
 };
 
 #[derive(clap::Args)]
@@ -26,7 +25,7 @@ pub struct Flags {
     #[arg(short = 'l', long, conflicts_with_all = ["owner", "uid", "revision"])]
     selector: Option<Selector>,
     /// With --selector: only those in this pool
-    #[arg(long, conflicts_with = "owner", value_parser = crate::input::name)]
+    #[arg(long, conflicts_with = "owner", value_parser = input::name)]
     pool: Option<String>,
     /// Do not ask
     #[arg(short, long)]
@@ -67,7 +66,7 @@ async fn release_matching(session: &Session, filter: &Filter, is_confirmed: bool
     }
     let matching = session.client.list_allocations(filter).await?.items;
     if !(is_confirmed || session.dry_run || matching.is_empty()) {
-        confirm(&matching)?;
+        input::confirm(&format!("{}Release these {} allocation(s)?", tables::allocations(&matching), matching.len()))?;
     }
     let bar = counting("releasing", matching.len());
     // Each carries the revision that was shown, so nothing that changed since is freed.
@@ -92,12 +91,4 @@ async fn release_matching(session: &Session, filter: &Filter, is_confirmed: bool
             Err(Failure::Conflict(format!("these changed meanwhile, and were not released: {}", owners.join(", "))))
         }
     }
-}
-
-fn confirm(matching: &[Allocation]) -> Result<(), Failure> {
-    let question = format!("{}Release these {} allocation(s)? [y/N] ", tables::allocations(matching), matching.len());
-    io::stderr().write_all(question.as_bytes()).map_err(|_| Failure::Declined)?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer).map_err(Failure::io("read the answer"))?;
-    if matches!(&*answer.trim().to_lowercase(), "y" | "yes") { Ok(()) } else { Err(Failure::Declined) }
 }

@@ -1,4 +1,4 @@
-//! The CSV files that teams keep: owner and CIDR columns, and any others as labels.
+//! The CSV files that teams keep: owner, CIDR and space columns, and any others as labels.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -7,7 +7,7 @@ use std::{
 
 use cidrd::{Allocation, Cidr, Labels};
 
-use crate::output::is_dangerous;
+use crate::{mask, terminal::is_dangerous};
 
 const DELIMITERS: [u8; 3] = *b",;\t";
 /// A cell that starts with one of these is a formula to a spreadsheet, unless an apostrophe comes first.
@@ -18,6 +18,7 @@ const FORMULA_STARTS: [char; 4] = ['=', '+', '-', '@'];
 pub struct Entry {
     /// The first of them, as a spreadsheet numbers it.
     pub row: usize,
+    pub space: String,
     pub owner: String,
     pub blocks: Vec<Cidr>,
     pub labels: Labels,
@@ -36,11 +37,13 @@ struct Row {
 enum Column {
     Owner,
     Cidr,
+    Space,
     Label(String),
     Unnamed,
 }
 
-pub fn read(text: &str) -> (Vec<Entry>, Vec<Problem>) {
+/// Rows that name no space are in `default_space`.
+pub fn read(text: &str, default_space: &str) -> (Vec<Entry>, Vec<Problem>) {
     // The delimiter is the one that gives a header.
     let is_header =
         |row: &Row| ["owner", "cidr"].iter().all(|name| row.cells.iter().any(|cell| cell.eq_ignore_ascii_case(name)));
@@ -60,10 +63,11 @@ pub fn read(text: &str) -> (Vec<Entry>, Vec<Problem>) {
     };
     let (mut entries, mut problems, mut by_owner) = (Vec::<Entry>::new(), Vec::new(), HashMap::new());
     for row in rows.filter(|row| row.cells.iter().any(|cell| !cell.is_empty())) {
-        let outcome = entry(&row, &columns).and_then(|entry| match by_owner.get(&entry.owner) {
+        let key = |entry: &Entry| (entry.space.clone(), entry.owner.clone());
+        let outcome = entry(&row, &columns, default_space).and_then(|entry| match by_owner.get(&key(&entry)) {
             Some(&at) => merge(&mut entries[at], entry),
             None => {
-                by_owner.insert(entry.owner.clone(), entries.len());
+                by_owner.insert(key(&entry), entries.len());
                 entries.push(entry);
                 Ok(())
             }
@@ -111,6 +115,7 @@ fn columns(names: &[String]) -> Result<Vec<Column>, String> {
             _ if name.is_empty() => Column::Unnamed,
             "owner" => Column::Owner,
             "cidr" => Column::Cidr,
+            "space" => Column::Space,
             _ if Labels::is_valid_key(&key) => Column::Label(key),
             _ => return Err(format!("the column {name:?} cannot name a label; use up to 63 ASCII letters and digits")),
         };
@@ -122,19 +127,23 @@ fn columns(names: &[String]) -> Result<Vec<Column>, String> {
     Ok(columns)
 }
 
-fn entry(row: &Row, columns: &[Column]) -> Result<Entry, String> {
+fn entry(row: &Row, columns: &[Column], default_space: &str) -> Result<Entry, String> {
     if row.has_open_quote {
         return Err("a quotation mark is never closed".into());
     }
-    let mut entry = Entry { row: row.number, owner: String::new(), blocks: Vec::new(), labels: Labels::default() };
+    let (owner, blocks, labels) = Default::default();
+    let (mut entry, mut cidr) =
+        (Entry { row: row.number, space: default_space.to_owned(), owner, blocks, labels }, None);
     for (at, cell) in row.cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
         match columns.get(at).unwrap_or(&Column::Unnamed) {
             Column::Owner => entry.owner.clone_from(cell),
-            Column::Cidr => entry.blocks.push(Cidr::parse_block(cell).map_err(|error| error.to_string())?),
+            Column::Cidr => cidr = Some(cell),
+            Column::Space => entry.space.clone_from(cell),
             Column::Label(key) => entry.labels.insert(key, cell),
             Column::Unnamed => return Err(format!("column {} has a value but no name in the header", at + 1)),
         }
     }
+    entry.blocks.extend(cidr.map(|cell| mask::block_of(cell, &entry.labels)).transpose()?);
     match (entry.owner.is_empty(), entry.blocks.is_empty()) {
         (true, _) => Err("the owner is empty".into()),
         (false, true) => Err(format!("the CIDR of {:?} is empty", entry.owner)),
@@ -174,8 +183,8 @@ pub fn write(allocations: &[Allocation]) -> io::Result<Vec<u8>> {
     // Always quoted, so that a spreadsheet which splits at semicolons finds no formula inside a cell.
     let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
     let fixed = ["owner", "cidr"];
-    let column =
-        |key: &&str| if fixed.contains(&&*key.to_lowercase()) { format!("label-{key}") } else { (*key).to_owned() };
+    let is_taken = |key: &str| ["owner", "cidr", "space"].contains(&&*key.to_lowercase());
+    let column = |key: &&str| if is_taken(key) { format!("label-{key}") } else { (*key).to_owned() };
     writer.write_record(fixed.map(str::to_owned).into_iter().chain(keys.iter().map(column)))?;
     for allocation in allocations {
         for cidr in allocation.cidrs() {

@@ -7,7 +7,7 @@ use cidrd::{
     wire::{listed, string},
 };
 
-use crate::output::table;
+use crate::terminal::table;
 
 pub fn header(names: &str) -> Vec<String> {
     names.split(' ').map(str::to_owned).collect()

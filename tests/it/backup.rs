@@ -29,7 +29,7 @@ async fn assert_is_the_fixture(server: &Server) {
     );
     assert_eq!(server.ctl("get web-01 -o json").json()["uid"], "first");
     assert_eq!(server.ctl("get vm-1 --space lab -o json").json()["blocks"][0]["gateway"], "10.0.0.1");
-    server.ctl("pool reopen pods").ok();
+    server.ctl("pool resume pods").ok();
     server.ctl("allocate next --pool pods --family ipv4").ok();
     assert_eq!(server.held_by("next").await, "10.32.32.0/24");
 }
@@ -78,7 +78,7 @@ async fn an_export_is_one_snapshot_and_restores_paused_in_a_new_epoch() {
         "allocate owner-1 --pool pods",
         "adopt late 10.200.0.0/24",
         "release owner-2",
-        "pool reopen pods",
+        "pool resume pods",
         "allocate fresh --pool pods",
     ] {
         new.ctl(allowed).ok();

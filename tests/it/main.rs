@@ -15,6 +15,7 @@ mod backup;
 mod chart;
 mod cli;
 mod cli_files;
+mod cli_warnings;
 mod cni;
 mod cni_leaks;
 mod cni_real;
