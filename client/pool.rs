@@ -48,13 +48,13 @@ pub struct PoolSpec {
     pub ipv6_prefix_length: Option<u8>,
     /// What no new grant overlaps, here or in a child pool.
     pub exclusions: Vec<Span>,
-    /// For an address pool: at most one in each range.
+    /// For an address pool: at most one for each range; see [`Self::gateways_by_range`].
     pub gateways: Vec<IpAddr>,
     /// Those of `ranges` that make no new grants.
     pub draining_ranges: Vec<Cidr>,
     /// Makes no new grants, and is passed over when the server chooses a pool.
     pub draining: bool,
-    /// Makes no new grants until it is reopened. Restored pools start so.
+    /// Makes no new grants until it is resumed. Restored pools start paused.
     pub paused: bool,
     /// How to choose among free blocks.
     pub strategy: Strategy,
@@ -106,6 +106,38 @@ impl PoolSpec {
     /// The ranges that are not draining.
     pub fn open_ranges(&self) -> impl Iterator<Item = Cidr> {
         self.ranges.iter().copied().filter(|range| !self.draining_ranges.contains(range))
+    }
+
+    /// Each range that has a gateway, with that gateway.
+    ///
+    /// A gateway inside a range is that range's. Gateways outside every range, such as `fe80::1`, serve the other
+    /// ranges of their family: one serves them all, and several are paired with them in order.
+    pub fn gateways_by_range(&self) -> impl Iterator<Item = (Cidr, IpAddr)> {
+        let inside = self.ranges.iter().filter_map(|&range| Some((range, self.gateway_inside(range)?)));
+        let outside = Family::ALL.iter().flat_map(|&family| {
+            self.ranges_without_gateway(family).zip(self.outside_gateways(family).into_iter().cycle())
+        });
+        inside.chain(outside)
+    }
+
+    fn gateway_inside(&self, range: Cidr) -> Option<IpAddr> {
+        self.gateways.iter().copied().find(|&gateway| range.contains(gateway.into()))
+    }
+
+    /// The gateways of a family that lie in none of the ranges.
+    #[doc(hidden)]
+    pub fn outside_gateways(&self, family: Family) -> Vec<IpAddr> {
+        let of_family = self.gateways.iter().copied().filter(|&gateway| Family::of(gateway) == family);
+        of_family.filter(|&gateway| !self.ranges.iter().any(|range| range.contains(gateway.into()))).collect()
+    }
+
+    /// The ranges of a family that have no gateway inside them.
+    #[doc(hidden)]
+    pub fn ranges_without_gateway(&self, family: Family) -> impl Iterator<Item = Cidr> {
+        self.ranges
+            .iter()
+            .copied()
+            .filter(move |&range| range.family() == family && self.gateway_inside(range).is_none())
     }
 
     /// What an address pool never grants: gateways, and network and IPv4 broadcast addresses.

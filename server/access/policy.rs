@@ -13,7 +13,7 @@ use crate::ledger::limits;
 
 const SHORTEST_TOKEN: usize = 16;
 const FORM: &str = "each of `callers` has name, role (reader, allocator or admin), token or certificate, \
-                    and optionally the lists spaces and pools, and owner_prefix";
+                    and optionally the lists spaces and pools, owner_prefix, and adopt_outside_pools (true or false)";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unknown {
@@ -49,6 +49,8 @@ struct Declared {
     pools: Option<Vec<String>>,
     #[serde(default, deserialize_with = "present")]
     owner_prefix: Option<String>,
+    #[serde(default, deserialize_with = "present")]
+    adopt_outside_pools: Option<bool>,
 }
 
 fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(
@@ -143,7 +145,7 @@ fn names(der: &[u8]) -> Result<Vec<String>, Unknown> {
 
 impl Declared {
     fn checked(self) -> anyhow::Result<Caller> {
-        let Self { name, role, token, certificate, spaces, pools, owner_prefix } = self;
+        let Self { name, role, token, certificate, spaces, pools, owner_prefix, adopt_outside_pools } = self;
         ensure!(
             (1..=limits::NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
             "its name must be one short line"
@@ -158,6 +160,8 @@ impl Declared {
         let has_empty_bound = spaces.iter().chain(&pools).any(Vec::is_empty) || owner_prefix.as_deref() == Some("");
         ensure!(!has_empty_bound, "its spaces, pools or owner_prefix is empty; leave the key out to set no bound");
         let token = token.map(|token| Sha256::digest(token).into());
-        Ok(Caller { token, certificate, scope: Scope { name, role, spaces, pools, owner_prefix }.into() })
+        let adopts_only_in_pools = adopt_outside_pools == Some(false);
+        let scope = Scope { name, role, spaces, pools, owner_prefix, adopts_only_in_pools }.into();
+        Ok(Caller { token, certificate, scope })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cidrd::{Allocation, Change, Event, Pool, PoolSpec};
+use cidrd::{AdoptRequest, Allocation, Change, Event, Pool, PoolSpec};
 
 use crate::ledger::{Backup, Ledger, Refusal};
 
@@ -35,6 +35,8 @@ pub struct Scope {
     pub(super) spaces: Option<Vec<String>>,
     pub(super) pools: Option<Vec<String>>,
     pub(super) owner_prefix: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) adopts_only_in_pools: bool,
 }
 
 fn allows(bound: &Option<Vec<String>>, name: &str) -> bool {
@@ -44,11 +46,11 @@ fn allows(bound: &Option<Vec<String>>, name: &str) -> bool {
 
 impl Scope {
     pub fn unbounded(name: String) -> Self {
-        Self { name, role: Role::Admin, spaces: None, pools: None, owner_prefix: None }
+        Self { name, role: Role::Admin, spaces: None, pools: None, owner_prefix: None, adopts_only_in_pools: false }
     }
 
     pub fn is_unbounded(&self) -> bool {
-        self.spaces.is_none() && self.pools.is_none() && self.owner_prefix.is_none()
+        self.spaces.is_none() && self.pools.is_none() && self.owner_prefix.is_none() && !self.adopts_only_in_pools
     }
 
     pub fn has_pool(&self, space: &str, pool: &str) -> bool {
@@ -102,6 +104,41 @@ impl Scope {
         let has_prefix = self.owner_prefix.as_ref().is_none_or(|prefix| owner.starts_with(prefix));
         self.check(has_prefix && (self.is_unbounded() || self.sees_holder(ledger, space, owner)), || {
             format!("use owner {owner:?}")
+        })
+    }
+
+    /// An adopted block stops every grant under it, so a bounded caller may not put one just anywhere.
+    pub fn check_adoption(&self, ledger: &Ledger, request: &AdoptRequest) -> Result<(), Refusal> {
+        if self.pools.is_none() && !self.adopts_only_in_pools {
+            return Ok(());
+        }
+        let held = ledger.held_by(&request.space, &request.owner);
+        for &cidr in request.blocks.iter().filter(|&&cidr| !held.iter().flat_map(|it| it.cidrs()).any(|it| it == cidr))
+        {
+            let lineage = ledger.pools_around(&request.space, cidr);
+            let is_in_own_pool = lineage.first().is_some_and(|home| allows(&self.pools, home));
+            self.check(is_in_own_pool || !self.adopts_only_in_pools, || {
+                format!("adopt {cidr}, which is in none of its pools (adopt_outside_pools is false)")
+            })?;
+            // A child may have the very range of its parent.
+            let is_foreign = |pool: &str| !(allows(&self.pools, pool) || is_in_own_pool && lineage.contains(&pool));
+            self.check(!ledger.pools_covered_by(&request.space, cidr).any(is_foreign), || {
+                format!("adopt {cidr}, which covers a whole range of a pool that is not its own")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A pool takes in the blocks that are held inside its ranges, and its admins could then release them.
+    pub fn check_new_ranges(&self, ledger: &Ledger, spec: &PoolSpec) -> Result<(), Refusal> {
+        // An owner prefix guards other owners wherever their blocks are, but not from being adopted over.
+        if !self.adopts_only_in_pools && (self.pools.is_none() || self.owner_prefix.is_some()) {
+            return Ok(());
+        }
+        spec.ranges.iter().try_for_each(|&range| {
+            self.check(ledger.holders_outside_pools(&spec.space, range).all(|holder| self.sees(holder)), || {
+                format!("put {range} in a pool, since someone outside its scope holds a block there")
+            })
         })
     }
 

@@ -102,7 +102,12 @@ impl IpamService for Api {
         let request = parse(message, |request: &CreatePoolRequest| limits::pool(&request.spec))?;
         scope.check_pool_and_parent(&request.spec)?;
         let on = (scope, request.spec.space.clone(), dry);
-        let (saved, epoch) = self.change(on, |ledger, call, _| ledger.create_pool(call, request)).await?;
+        let (saved, epoch) = self
+            .change(on, |ledger, call, scope| {
+                scope.check_new_ranges(ledger, &request.spec)?;
+                ledger.create_pool(call, request)
+            })
+            .await?;
         Ok(proto::CreatePoolResponse { pool: Some(saved.pool.encode()), warnings: saved.warnings, epoch }.into())
     }
 
@@ -133,6 +138,7 @@ impl IpamService for Api {
                 let current = ledger.get_pool(&request.spec.space, &name)?.spec;
                 if !request.spec.ranges.iter().all(|&range| current.ranges.iter().any(|had| had.contains(range))) {
                     scope.check_pool_and_parent(&current)?;
+                    scope.check_new_ranges(ledger, &request.spec)?;
                 }
             }
             ledger.update_pool(call, request)
@@ -173,6 +179,7 @@ impl IpamService for Api {
         let on = (scope, request.space.clone(), dry);
         let adopt = move |ledger: &mut Ledger, call: &Call, scope: &Scope| {
             scope.check_owner(ledger, &request.space, &request.owner)?;
+            scope.check_adoption(ledger, &request)?;
             let mut adopted = ledger.adopt(call, &request)?;
             let withheld =
                 adopted.conflicts.iter_mut().filter(|it| !scope.sees_holder(ledger, &request.space, &it.owner));

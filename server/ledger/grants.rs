@@ -131,7 +131,9 @@ impl Ledger {
         if !claim.labels.is_empty() {
             allocation.labels = claim.labels.clone();
         }
-        allocation.blocks = cidrs.map(Block::from).collect();
+        // A block that stays keeps its former pool, by which a repeated request may still ask for it.
+        let kept = |cidr| held?.blocks.iter().find(|block| block.cidr == cidr).cloned();
+        allocation.blocks = cidrs.map(|cidr| kept(cidr).unwrap_or_else(|| Block::from(cidr))).collect();
         allocation.blocks.shrink_to_fit();
         if let Some(space) = self.spaces.get(claim.space) {
             allocation.blocks.iter_mut().for_each(|block| space.describe(claim.owner, block));

@@ -1,6 +1,11 @@
 //! What makes a pool's settings valid, alone and among its neighbours.
 
-use cidrd::{Cidr, Count, Family, Pool, PoolKind, PoolSpec};
+use std::net::IpAddr;
+
+use cidrd::{
+    Cidr, Count, Family, Pool, PoolKind, PoolSpec,
+    wire::{excerpt, listed},
+};
 
 use super::{Refusal, limits, space::Space};
 
@@ -49,20 +54,42 @@ fn check_block_size(spec: &PoolSpec, family: Family) -> Result<(), Refusal> {
 }
 
 fn check_gateways(spec: &PoolSpec) -> Result<(), Refusal> {
-    let mut served = Vec::new();
-    for &gateway in &spec.gateways {
-        let problem = match spec.ranges.iter().find(|range| range.contains(gateway.into())) {
-            _ if spec.kind != PoolKind::Addresses => "needs an address pool; in a pool of blocks, exclude it".into(),
-            None => "is in none of the pool's ranges".into(),
-            Some(range) if served.contains(&range) => format!("is the second gateway of {range}; give one per range"),
-            Some(range) => {
-                served.push(range);
-                continue;
-            }
+    let invalid = |problem: String| Err(Refusal::invalid("gateways", problem));
+    if let Some(gateway) = spec.gateways.first().filter(|_| spec.kind != PoolKind::Addresses) {
+        return invalid(format!("{gateway} needs an address pool; in a pool of blocks, exclude it"));
+    }
+    for range in &spec.ranges {
+        if let Some(second) = spec.gateways.iter().filter(|&&gateway| range.contains(gateway.into())).nth(1) {
+            return invalid(format!("{second} is the second gateway of {range}; give one per range"));
+        }
+    }
+    for &family in Family::ALL {
+        let (outside, ranges) = (spec.outside_gateways(family), spec.ranges_without_gateway(family).count());
+        let problem = match outside.len() {
+            0 => continue,
+            _ if ranges == 0 => format!("and the pool has no {family} range that lacks a gateway"),
+            count if count == 1 || count == ranges => continue,
+            _ => format!("and {ranges} {family} range(s) lack a gateway; give one for all, or one for each in order"),
         };
-        return Err(Refusal::invalid("gateways", format!("{gateway} {problem}")));
+        return invalid(format!("{} is in none of the pool's ranges, {problem}", excerpt(&listed(outside))));
     }
     Ok(())
+}
+
+/// The gateways that are left when a pool's ranges are replaced. Each range keeps the one that it had.
+pub fn gateways_after(before: &PoolSpec, ranges: &[Cidr]) -> Vec<IpAddr> {
+    let mut after = before.clone();
+    after.ranges = ranges.to_vec();
+    let mut gateways = before.gateways.clone();
+    gateways.retain(|&gateway| covers(&after, gateway.into()));
+    let outside: Vec<_> = before.gateways_by_range().filter(|&(_, gateway)| !covers(before, gateway.into())).collect();
+    for &family in Family::ALL {
+        let inherited = |range: Cidr| Some(outside.iter().find(|(old, _)| old.overlaps(range))?.1);
+        let kept: Vec<_> = after.ranges_without_gateway(family).filter_map(inherited).collect();
+        let is_shared = before.outside_gateways(family).len() == 1;
+        gateways.extend(kept.into_iter().take(if is_shared { 1 } else { usize::MAX }));
+    }
+    gateways
 }
 
 /// Checks that a pool lies within its parent, and overlaps no pool but its ancestors and descendants.
@@ -117,6 +144,17 @@ pub fn warnings(Pool { spec, usage, .. }: &Pool) -> Vec<String> {
     }
     for span in spec.exclusions.iter().filter(|span| !spec.ranges.iter().any(|&range| span.overlaps(range))) {
         warnings.push(format!("exclusion {span} is outside the pool's ranges"));
+    }
+    let is_link_local = |gateway: IpAddr| match gateway {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    for (range, gateway) in spec.gateways_by_range() {
+        if !range.contains(gateway.into()) && !is_link_local(gateway) {
+            warnings.push(format!(
+                "gateway {gateway} is outside its range {range}; if that is meant, exclude it from any pool that has it"
+            ));
+        }
     }
     if !spec.auto_select && (!spec.selector.is_empty() || spec.priority != 0) {
         warnings.push("selector and priority have no effect without auto_select".into());

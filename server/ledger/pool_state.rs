@@ -1,6 +1,6 @@
 //! One pool, with what is derived from it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use cidrd::{Cidr, Family, Pool, PoolSpec, Span, Strategy, Usage};
 
@@ -14,13 +14,19 @@ pub struct PoolState {
     pub cursors: BTreeMap<Family, Cidr>,
     /// The figures that change only with the pool's settings.
     capacity: Vec<Usage>,
+    /// By range. Pairing them takes too long to repeat for each block.
+    gateways: BTreeMap<Cidr, IpAddr>,
 }
 
 impl PoolState {
     /// A pool that offers nothing until [`Self::lay_out`].
     pub fn new(pool: Arc<Pool>) -> Self {
         let (grantable, free, cursors, capacity) = Default::default();
-        Self { pool, grantable, free, cursors, capacity }
+        Self { gateways: pool.spec.gateways_by_range().collect(), pool, grantable, free, cursors, capacity }
+    }
+
+    pub fn gateway_of(&self, range: Cidr) -> Option<IpAddr> {
+        self.gateways.get(&range).copied()
     }
 
     pub fn spec(&self) -> &PoolSpec {

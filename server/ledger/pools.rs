@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cidrd::{
-    Change, Cidr, CreatePoolRequest, Event, EventKind, Family, Pool, PoolField, PoolSpec, Revision, SavedPool,
-    UpdatePoolRequest, cidr_index::CidrIndex,
+    Allocation, Change, Cidr, CreatePoolRequest, Event, EventKind, Family, Pool, PoolField, PoolSpec, Revision,
+    SavedPool, UpdatePoolRequest, cidr_index::CidrIndex,
 };
 
 use super::{
@@ -26,6 +26,27 @@ impl Ledger {
         let (space, state) = self.find_pool(space, name, None)?;
         let cooling = state.spec().ranges.iter().flat_map(|&range| space.cooling().overlapping(range));
         Ok(cooling.map(|(block, _)| block.cidr).take(most).collect())
+    }
+
+    /// The innermost pool that contains `cidr`, then its parent, and so on up.
+    pub fn pools_around(&self, space: &str, cidr: Cidr) -> Vec<&str> {
+        let Some(space) = self.spaces.get(space) else { return Vec::new() };
+        let lineage = space.home_of(cidr).into_iter().flat_map(|(_, home)| space.lineage(&home.spec().name));
+        lineage.map(|state| &*state.spec().name).collect()
+    }
+
+    /// The pools that have a range wholly inside `cidr`.
+    pub fn pools_covered_by(&self, space: &str, cidr: Cidr) -> impl Iterator<Item = &str> {
+        let ranges = self.spaces.get(space).into_iter().flat_map(move |space| space.ranges_overlapping(cidr));
+        ranges.filter(move |&(range, _)| cidr.contains(range)).map(|(_, state)| &*state.spec().name)
+    }
+
+    /// The allocations with a block that is inside `range` and in no pool.
+    pub fn holders_outside_pools(&self, space: &str, range: Cidr) -> impl Iterator<Item = &Allocation> {
+        self.spaces.get(space).into_iter().flat_map(move |space| {
+            let strays = space.held().within(range).filter(|&(block, _)| space.home_of(block).is_none());
+            strays.filter_map(|(_, owner)| space.allocations().get(owner).map(Arc::as_ref))
+        })
     }
 
     pub fn create_pool(&mut self, call: &Call, request: CreatePoolRequest) -> Result<SavedPool, Refusal> {
@@ -197,7 +218,7 @@ fn updated(current: &PoolSpec, request: &UpdatePoolRequest) -> PoolSpec {
     if request.fields.contains(&PoolField::Ranges) {
         let ranges = &request.spec.ranges;
         spec.draining_ranges.retain(|range| ranges.contains(range));
-        spec.gateways.retain(|&gateway| covers(&request.spec, gateway.into()));
+        spec.gateways = pool_rules::gateways_after(current, ranges);
         spec.management.iter_mut().for_each(|management| management.ranges.retain(|range| ranges.contains(range)));
     }
     request.fields.iter().for_each(|&field| spec.copy_field(field, &request.spec));

@@ -63,7 +63,7 @@ pub enum Refusal {
         "pool {pool:?} is draining and makes no new {family} grants; use another pool, or add a range that is not draining"
     )]
     PoolDraining { pool: String, family: Family },
-    #[error("pool {pool:?} is paused, as after a restore; adopt the blocks that are in use, then reopen it")]
+    #[error("pool {pool:?} is paused, as after a restore; adopt the blocks that are in use, then resume it")]
     PoolPaused { pool: String },
     #[error("pool {pool:?} {problem}")]
     PoolMismatch { pool: String, problem: String },

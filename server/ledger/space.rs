@@ -119,8 +119,7 @@ impl Space {
         }
         let subnet = home.filter(|(_, spec)| spec.kind == PoolKind::Addresses);
         block.subnet = subnet.map(|(range, _)| range);
-        block.gateway =
-            subnet.and_then(|(range, spec)| spec.gateways.iter().copied().find(|&g| range.contains(g.into())));
+        block.gateway = subnet.and_then(|(range, _)| self.pool(pool?)?.gateway_of(range));
         block.conflict = self.held.overlapping(block.cidr).any(|(_, holder)| **holder != *owner);
     }
 

@@ -227,3 +227,50 @@ async fn an_agent_bound_to_its_cluster_manages_its_pool_and_nodes_over_mutual_tl
     cluster.delete("new").await;
     becomes(false, async || listed("list").contains("node/east/new")).await;
 }
+
+#[tokio::test]
+async fn no_change_to_a_pool_brings_anothers_block_into_reach() {
+    let files = Authority::new();
+    let server = server_for([("east".into(), "role: admin, pools: [east-*]".into())], &files).await;
+    let (root, east) = (server.client_with(ROOT), server.client_with(&token("east")));
+    root.adopt(AdoptRequest::new("west/n1", [cidr("10.50.1.0/24")])).await.unwrap();
+    root.adopt(AdoptRequest::new("west/n2", [cidr("10.60.0.0/16")])).await.unwrap();
+
+    let over = east.create_pool(PoolSpec::new("east-a", [cidr("10.50.0.0/16")])).await.unwrap_err();
+    assert_eq!(over.reason(), Reason::PermissionDenied);
+    assert!(!over.to_string().contains("west"), "{over}");
+    east.create_pool(PoolSpec::new("east-a", [cidr("10.60.0.0/17")])).await.unwrap();
+    for ranges in [["10.60.0.0/17", "10.50.0.0/16"], ["10.60.0.0/16", "10.70.0.0/16"]] {
+        let grown = UpdatePoolRequest::new(PoolSpec::new("east-a", ranges.map(cidr)), [PoolField::Ranges]);
+        assert_eq!(east.update_pool(grown).await.unwrap_err().reason(), Reason::PermissionDenied);
+    }
+    let grown = PoolSpec::new("east-a", ["10.60.0.0/17", "10.70.0.0/16"].map(cidr));
+    east.update_pool(UpdatePoolRequest::new(grown, [PoolField::Ranges])).await.unwrap();
+    assert_eq!(east.list_allocations(&Filter::default()).await.unwrap().items, []);
+}
+
+#[tokio::test]
+async fn a_bounded_caller_cannot_adopt_over_a_whole_range_and_a_confined_one_stays_in_its_pools() {
+    let files = Authority::new();
+    let rights = "role: allocator, pools: [ours], owner_prefix: ours/";
+    let callers =
+        [("loose".into(), rights.into()), ("confined".into(), format!("{rights}, adopt_outside_pools: false"))];
+    let server = server_for(callers, &files).await;
+    for (block, allowed) in [
+        ("10.1.7.0/24", [true, true]),
+        ("10.1.0.0/16", [true, true]),
+        ("10.3.7.0/24", [true, false]),
+        ("172.16.0.0/24", [true, false]),
+        ("10.3.0.0/16", [false, false]),
+        ("0.0.0.0/0", [false, false]),
+    ] {
+        for (name, is_allowed) in ["loose", "confined"].into_iter().zip(allowed) {
+            let client = server.client_with(&token(name)).validate_only(true);
+            let outcome = client.adopt(AdoptRequest::new("ours/new", [cidr(block)]).space("blue")).await;
+            let expected = (!is_allowed).then_some(Reason::PermissionDenied);
+            assert_eq!(outcome.err().map(|error| error.reason()), expected, "{block} for {name}");
+        }
+    }
+    let held = AdoptRequest::new("ours/c", [cidr("10.3.0.0/24")]).space("blue");
+    server.client_with(&token("confined")).adopt(held).await.unwrap();
+}

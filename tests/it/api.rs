@@ -274,3 +274,24 @@ async fn a_call_that_cannot_be_repeated_passes_a_frozen_server_by() {
     live.ctl(&format!("pool create pods 10.0.0.0/16 --server {},{}", frozen.url(), live.url())).ok();
     live.ctl("pool get pods").ok();
 }
+
+#[tokio::test]
+async fn a_gateway_outside_the_ranges_serves_those_that_have_none() {
+    let server = Server::start("").await;
+    let gateway = |address: &str| {
+        let adopted = server.ctl(&format!("adopt {address} {address} -o json")).json();
+        adopted["blocks"][0]["gateway"].as_str().unwrap().to_owned()
+    };
+    let create = "pool create lan 10.0.1.0/24 10.0.2.0/24 10.0.3.0/24 10.0.4.0/24 fd01::/64 fd02::/64 --kind addresses";
+    server.ctl(&format!("{create} --gateway 192.0.2.1,192.0.2.2")).fails(2, &["one for each"]);
+    let created = server.ctl(&format!("{create} --gateway fe80::1,10.0.2.1,192.0.2.1,192.0.2.3,192.0.2.4"));
+    assert!(created.stderr.contains("192.0.2.1 is outside") && !created.stderr.contains("fe80"), "{created:?}");
+    let served = ["fd01::9", "fd02::9", "10.0.2.9", "10.0.3.9", "10.0.4.9"];
+    let expected = ["fe80::1", "fe80::1", "10.0.2.1", "192.0.2.3", "192.0.2.4"];
+    assert_eq!(served.map(gateway), expected);
+
+    server.ctl("pool update lan --remove-range 10.0.1.0/24 --add-range fd03::/64").ok();
+    assert_eq!(served.map(gateway), expected);
+    assert_eq!(gateway("fd03::9"), "fe80::1");
+    server.ctl("pool create v4 10.9.0.0/24 --kind addresses --gateway fe80::1").fails(2, &["no IPv6 range"]);
+}
