@@ -18,6 +18,7 @@ mod cli_files;
 mod cli_warnings;
 mod cni;
 mod cni_leaks;
+mod cni_outage;
 mod cni_real;
 mod damage;
 mod durability;

@@ -54,6 +54,17 @@ impl Network {
         self.config["ipam"]["dataDir"].as_str().unwrap().into()
     }
 
+    /// How many releases wait for the server.
+    pub fn queued_releases(&self) -> usize {
+        run(words("find", "").arg(self.data_dir()).args(["-path", "*/pending/*"]), "").ok().lines().count()
+    }
+
+    /// A CHECK with these addresses, as [`Self::add`] returns them, in the previous result.
+    pub fn check(&self, container: &str, addresses: &str) -> Ran {
+        let ips = Vec::from_iter(addresses.split(',').map(|address| json!({"address": address})));
+        self.with("prevResult ips", ips).call("CHECK", container)
+    }
+
     pub fn command(&self, command: &str, container: &str) -> Command {
         let mut call = match &*self.mounts {
             "" => Command::new(PLUGIN),
