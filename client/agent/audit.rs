@@ -10,14 +10,12 @@ use std::{
 use anyhow::Context as _;
 use cidrd::{Allocation, Cidr, Client, Credentials, Endpoint, Filter, Pool, wire::listed};
 use k8s_openapi::api::networking::v1::ServiceCIDR;
-use kube::{Api, api::ListParams};
 
 use crate::{
-    cluster::Cluster,
     context::CLUSTER_LABEL,
-    flags::{KubeFlags, PlanFlags},
-    follow::ranges_of,
-    node::Node,
+    flags::PlanFlags,
+    kube::{cidrs::service_ranges, cluster::Cluster, flags::KubeFlags},
+    node::{Node, NodeObject},
     nodes::Nodes,
     pools,
     settings::Settings,
@@ -32,11 +30,11 @@ const FAILED: u8 = 2;
 pub struct AuditFlags {
     /// Also show what a sweep would change on this server
     #[arg(long, env = "CIDRD_SERVER", value_name = "URL")]
-    server: Option<Endpoint>,
+    pub server: Option<Endpoint>,
     #[command(flatten)]
-    plan: PlanFlags,
+    pub plan: PlanFlags,
     #[command(flatten)]
-    kube: KubeFlags,
+    pub kube: KubeFlags,
 }
 
 struct Audit {
@@ -76,18 +74,19 @@ async fn report(flags: &AuditFlags, credentials: Credentials) -> anyhow::Result<
         };
         pools.retain(|pool| may_serve(pool) || (settings.allow_pinning && pool.spec.management.is_none()));
     }
-    let unreadable = || format!("cannot read from the API server at {}", cluster.url);
+    let unreadable = || format!("cannot read from the API server at {}", cluster.url());
     let nodes = list_nodes(&cluster).await.with_context(unreadable)?;
     let mut services = settings.service_ranges.clone();
-    match cluster.request(Api::<ServiceCIDR>::all(cluster.client.clone()).list(&ListParams::default())).await {
+    match cluster.list::<ServiceCIDR>(None).await {
         Err(error) if error.http_status() == Some(404) => {}
-        listed => services.extend(listed.with_context(unreadable)?.iter().flat_map(ranges_of)),
+        listed => services.extend(listed.with_context(unreadable)?.0.iter().flat_map(service_ranges)),
     }
     services.sort();
     services.dedup();
     let audit = Audit { settings, nodes, services, pools };
 
-    let findings: Vec<_> = audit.nodes.iter().flat_map(|node| audit.findings(node)).collect();
+    let mut findings: Vec<_> = audit.nodes.iter().flat_map(|node| audit.findings(node)).collect();
+    findings.extend(allocations.iter().flatten().flat_map(|held| audit.conflicts(held)));
     let waiting = audit.nodes.iter().filter(|node| node.blocks.is_empty()).count();
     let mut text = format!("{} Nodes, {waiting} without a pod range\n", audit.nodes.iter().count());
     section(&mut text, "Findings", &findings)?;
@@ -108,18 +107,19 @@ fn section(text: &mut String, title: &str, lines: &[String]) -> std::fmt::Result
 }
 
 async fn list_nodes(cluster: &Cluster) -> anyhow::Result<Nodes> {
-    let (mut nodes, mut params) = (Nodes::default(), ListParams::default().limit(500));
-    loop {
-        let page = cluster.request(cluster.nodes().list(&params)).await?;
-        page.items.into_iter().for_each(|object| nodes.update(object.node));
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => params = params.continue_token(&token),
-            None => return Ok(nodes),
-        }
-    }
+    let mut nodes = Nodes::default();
+    cluster.list::<NodeObject>(None).await?.0.into_iter().for_each(|object| nodes.update(object.node));
+    Ok(nodes)
 }
 
 impl Audit {
+    fn conflicts(&self, held: &Allocation) -> Vec<String> {
+        let flagged = held.blocks.iter().filter(|block| block.conflict);
+        flagged
+            .map(|block| format!("conflict: {} of {} overlaps another owner's block", block.cidr, held.owner))
+            .collect()
+    }
+
     fn findings(&self, node: &Node) -> Vec<String> {
         let name = &node.name;
         let mut findings = Vec::new();
@@ -192,6 +192,13 @@ impl Audit {
             steps.extend(match held.remove(name.as_str()) {
                 Some(held) if held.labels.get(CLUSTER_LABEL).is_some_and(|id| id != cluster_id) => {
                     Some(format!("leave {name} alone: another cluster holds its name"))
+                }
+                Some(held)
+                    if node.blocks.is_empty()
+                        && held.uid.as_ref().is_none_or(|uid| *uid == node.uid)
+                        && held.blocks.iter().any(|block| block.conflict) =>
+                {
+                    Some(format!("leave {name} waiting: {} overlaps another owner's block", listed(held.cidrs())))
                 }
                 _ if node.blocks.is_empty() => (!node.is_terminating).then(|| format!("give {name} a pod range")),
                 None => Some(format!("adopt {blocks} for {name}")),

@@ -6,10 +6,13 @@ use std::{
     rc::Rc,
 };
 
-use cidrd::{Allocation, Cidr, Client, Event, Labels, Pool};
+use cidrd::{AdoptRequest, Adopted, Allocation, Cidr, Client, Event, Labels, Pool, Revision};
 use tokio::sync::{Notify, watch};
 
-use crate::{cluster::Cluster, events::Events, nodes::Nodes, settings::Settings, sources::cloud::Clouds};
+use crate::{
+    events::Events, kube::cluster::Cluster, node::NodeAddress, nodes::Nodes, problem::Problem, settings::Settings,
+    sources::lookups::Answer,
+};
 
 /// Marks an allocation as one cluster's.
 pub const CLUSTER_LABEL: &str = "cidrd.io/cluster-id";
@@ -20,7 +23,12 @@ pub struct Context<'a> {
     pub cluster_id: String,
     pub server: Client,
     pub events: Events,
-    pub clouds: Clouds,
+    /// By Node name. Each is used once.
+    pub cloud_answers: RefCell<HashMap<String, Answer>>,
+    /// By provider ID, until the next sweep.
+    pub cloud_addresses: RefCell<HashMap<String, Vec<NodeAddress>>>,
+    /// Whether the Nodes have been listed, and their watch is connected.
+    pub has_current_nodes: watch::Sender<bool>,
     pub nodes: RefCell<Nodes>,
     pub nodes_changed: Notify,
     /// Counts the complete lists of Nodes. A watch can miss deletions, so each calls for a sweep.
@@ -36,6 +44,7 @@ pub struct Context<'a> {
 /// or supplies a revision for the server to check.
 #[derive(Default)]
 pub struct Record {
+    pub epoch: String,
     /// By Node name.
     pub allocations: HashMap<String, Rc<Allocation>>,
     pub pools: BTreeMap<String, Pool>,
@@ -50,7 +59,9 @@ impl<'a> Context<'a> {
             cluster_id,
             server,
             events,
-            clouds: Clouds::default(),
+            cloud_answers: RefCell::default(),
+            cloud_addresses: RefCell::default(),
+            has_current_nodes: watch::Sender::default(),
             nodes,
             nodes_changed,
             node_lists,
@@ -58,6 +69,21 @@ impl<'a> Context<'a> {
             record,
             unadoptable,
         }
+    }
+
+    /// Fails for a reply from another store than the one that was swept, which may not know the Nodes' blocks.
+    pub fn check_epoch(&self, revision: &Revision) -> Result<(), Problem> {
+        if revision.epoch() == self.record.borrow().epoch { Ok(()) } else { Err(Problem::EpochChanged) }
+    }
+
+    /// Adopts blocks that are not in use yet. An older server records an overlap, which then shows as a conflict.
+    pub async fn adopt_unshared(&self, mut request: AdoptRequest) -> Result<Allocation, Problem> {
+        request.refuse_overlap = true;
+        let Adopted { mut allocation, conflicts, .. } = self.server.adopt(request).await?;
+        for block in &mut allocation.blocks {
+            block.conflict |= conflicts.iter().any(|conflict| conflict.cidr.overlaps(block.cidr));
+        }
+        Ok(allocation)
     }
 
     pub fn owner(&self, node: &str) -> String {

@@ -15,17 +15,21 @@ use futures::{
 use tracing::{debug, error, info, warn};
 
 use crate::{
-    cluster::Cluster,
     context::{Context, Record},
     flags::RunFlags,
     follow,
+    kube::{
+        backoff::Backoff,
+        cluster::Cluster,
+        queue::Queue,
+        readiness::{Check, Readiness},
+    },
     metrics::METRICS,
     pools,
     problem::{Problem, Remedy},
-    queue::Queue,
     reconcile::{self, Outcome},
     settings::Settings,
-    waiting::Waiting,
+    sources::lookups::{Clouds, Lookups},
 };
 
 /// Nodes start in waves of this many, whenever fewer than that are in flight. Started one by one, each would
@@ -56,31 +60,44 @@ impl From<cidrd::Error> for Interruption {
     }
 }
 
-pub async fn run(flags: &RunFlags, settings: &Settings, cluster: &Cluster, server: Client) -> anyhow::Result<()> {
-    METRICS.set_ready(false);
+pub async fn run(
+    flags: &RunFlags,
+    settings: &Settings,
+    cluster: &Cluster,
+    server: Client,
+    readiness: &Readiness,
+) -> anyhow::Result<()> {
+    let is_serving = readiness.add_check();
     let cluster_id = match settings.cluster_id.clone() {
         Some(id) => id,
-        None => Waiting::for_(format!("the API server at {}", cluster.url)).until(async || cluster.id().await).await,
+        None => {
+            Backoff::waiting_for(format!("the API server at {}", cluster.url()))
+                .retry(async || cluster.id().await)
+                .await
+        }
     };
     info!(cluster = settings.cluster_name, id = cluster_id, "starting");
     let context = Context::new(settings, cluster, cluster_id, server);
     let never: Infallible = tokio::select! {
-        never = follow::nodes(&context) => never,
-        never = follow::service_cidrs(&context) => never,
-        never = context.events.write_all(cluster.with_own_limit()) => never,
+        never = follow::nodes(&context, readiness) => never,
+        never = follow::service_cidrs(&context, readiness) => never,
+        never = context.events.recorder.run(cluster.with_own_limit()) => never,
         never = METRICS.keep_current(&context, flags.metrics_listen.is_some()) => never,
-        error = sweep_and_serve(&context, flags.sweep_interval) => return Err(error),
+        error = sweep_and_serve(&context, flags.sweep_interval, is_serving) => return Err(error),
     };
     match never {}
 }
 
-async fn sweep_and_serve(context: &Context<'_>, sweep_interval: Duration) -> anyhow::Error {
+async fn sweep_and_serve(context: &Context<'_>, sweep_interval: Duration, mut is_serving: Check) -> anyhow::Error {
     let (mut node_lists, mut service_cidrs) = (context.node_lists.subscribe(), context.service_cidrs.subscribe());
-    node_lists.wait_for(|&count| count > 0).await.ok();
+    let clouds = Clouds::default();
+    let mut lookups = Lookups::new(&clouds, &context.settings.cloud);
     service_cidrs.wait_for(Option::is_some).await.ok();
-    let mut waiting = Waiting::for_(format!("the cidrd server at {}", context.server.endpoint()));
+    let mut waiting = Backoff::waiting_for(format!("the cidrd server at {}", context.server.endpoint()));
     let mut has_served = false;
     loop {
+        // A sweep over an outdated list could resume a pool without having adopted every Node.
+        context.has_current_nodes.subscribe().wait_for(|&is_current| is_current).await.ok();
         node_lists.mark_unchanged();
         service_cidrs.mark_unchanged();
         let next_sweep = async {
@@ -93,18 +110,18 @@ async fn sweep_and_serve(context: &Context<'_>, sweep_interval: Duration) -> any
         let outcome = match sweep(context).await {
             Ok(changes) => {
                 waiting.succeeded();
-                METRICS.set_ready(true);
+                is_serving.set(true);
                 if !std::mem::replace(&mut has_served, true) {
                     info!(nodes = context.nodes.borrow().iter().count(), "serving Nodes");
                 }
-                serve(context, changes, next_sweep).await
+                serve(context, changes, &mut lookups, next_sweep).await
             }
             Err(interruption) => Err(interruption),
         };
         match outcome {
             Ok(()) => {}
             Err(Interruption::Retry(why)) => {
-                METRICS.set_ready(false);
+                is_serving.set(false);
                 waiting.failed(why).await;
             }
             Err(Interruption::Fatal(why)) => return anyhow!(why),
@@ -117,7 +134,11 @@ async fn sweep(context: &Context<'_>) -> Result<ServerWatch, Interruption> {
     pools::prepare(context).await?;
     let allocations = context.server.list_allocations(&Filter::space(space).owner_prefix(&prefix)).await?;
     let changes = context.server.watch_until_disconnected(&Filter::space(space), Some(&allocations.revision)).await?;
-    let pools = context.server.list_pools(Some(space)).await?.items;
+    let pools = context.server.list_pools(Some(space)).await?;
+    let epoch = allocations.revision.epoch().to_owned();
+    if pools.revision.epoch() != epoch {
+        return Err(Interruption::Retry(Problem::EpochChanged.to_string()));
+    }
 
     if let Some(other) = allocations.items.iter().find_map(|allocation| context.other_cluster(allocation)) {
         // If both clusters already have Nodes under the name, stopping one would help neither.
@@ -128,8 +149,8 @@ async fn sweep(context: &Context<'_>) -> Result<ServerWatch, Interruption> {
     }
     let by_node =
         allocations.items.into_iter().filter_map(|it| Some((it.owner.strip_prefix(&prefix)?.to_owned(), it.into())));
-    let pools = pools.into_iter().map(|pool| (pool.spec.name.clone(), pool)).collect();
-    context.record.replace(Record { allocations: by_node.collect(), pools });
+    let pools = pools.items.into_iter().map(|pool| (pool.spec.name.clone(), pool)).collect();
+    context.record.replace(Record { epoch, allocations: by_node.collect(), pools });
 
     let unrecorded: Vec<_> =
         context.nodes.borrow().iter().filter(|node| reconcile::is_unrecorded(context, node)).cloned().collect();
@@ -139,9 +160,10 @@ async fn sweep(context: &Context<'_>) -> Result<ServerWatch, Interruption> {
         Err(problem) => Err(Interruption::Retry(format!("cannot adopt Node {}: {problem}", node.name))),
     });
     adoptions.buffer_unordered(ADOPTERS).try_collect::<()>().await?;
-    pools::reopen(context).await?;
-    context.events.forget_old();
-    context.clouds.forget_addresses();
+    pools::resume(context).await?;
+    context.events.recorder.forget_old();
+    context.cloud_addresses.take();
+    context.cloud_answers.take();
     debug!(adopted = unrecorded.len(), "swept");
     Ok(changes)
 }
@@ -150,13 +172,14 @@ async fn sweep(context: &Context<'_>) -> Result<ServerWatch, Interruption> {
 async fn serve(
     context: &Context<'_>,
     mut changes: ServerWatch,
+    lookups: &mut Lookups<'_>,
     next_sweep: impl Future<Output = ()>,
 ) -> Result<(), Interruption> {
     let mut queue = Queue::default();
     for node in context.nodes.borrow().iter() {
-        if node.blocks.is_empty() { queue.add(node.name.clone()) } else { queue.add_routine(node.name.clone()) }
+        if node.blocks.is_empty() { queue.add(node.name.clone()) } else { queue.add_low_priority(node.name.clone()) }
     }
-    context.record.borrow().allocations.keys().for_each(|name| queue.add_routine(name.clone()));
+    context.record.borrow().allocations.keys().for_each(|name| queue.add_low_priority(name.clone()));
 
     let (mut next_sweep, mut is_sweep_due) = (pin!(next_sweep), false);
     let mut look_for_room = tokio::time::interval(LOOK_FOR_ROOM);
@@ -173,7 +196,11 @@ async fn serve(
         tokio::select! {
             biased;
             Some(message) = changes.next() => is_sweep_due |= follow_server(context, &mut queue, &message?),
-            Some((outcome, name)) = running.next() => settle(context, &mut queue, name, outcome)?,
+            Some((outcome, name)) = running.next() => settle(context, &mut queue, lookups, name, outcome)?,
+            Some((name, answer)) = lookups.next() => {
+                context.cloud_answers.borrow_mut().insert(name.clone(), answer);
+                queue.add(name);
+            }
             () = context.nodes_changed.notified() => {}
             () = queue.retry_due() => {}
             _ = look_for_room.tick() => queue.wake(1),
@@ -204,9 +231,11 @@ fn follow_server(context: &Context<'_>, queue: &mut Queue, changes: &Changes) ->
 fn settle(
     context: &Context<'_>,
     queue: &mut Queue,
+    lookups: &mut Lookups<'_>,
     name: String,
     outcome: Result<Outcome, Problem>,
 ) -> Result<(), Interruption> {
+    context.cloud_answers.borrow_mut().remove(&name);
     match outcome.map_err(|problem| (problem.remedy(), problem)) {
         Ok(Outcome::Settled) => queue.done(name),
         Ok(Outcome::Assigned) => {
@@ -223,6 +252,10 @@ fn settle(
             }
             match remedy {
                 Remedy::Park { wanted } => queue.park(name, wanted),
+                Remedy::LookUp(id) => {
+                    queue.suspend(&name);
+                    lookups.start(name, id);
+                }
                 Remedy::Backoff { first } => queue.retry(name, first),
                 Remedy::Reconnect => return Err(Interruption::Retry(problem.to_string())),
             }

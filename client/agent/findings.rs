@@ -38,7 +38,14 @@ pub async fn report(context: &Context<'_>, node: &Node, held: &Allocation) -> Re
         context.events.warn(node, Warning::FamilyMissing, message);
     }
     addresses_in_blocks(context, node);
+    ignored_annotations(context, node, Some(held));
     Ok(())
+}
+
+pub fn ignored_annotations(context: &Context<'_>, node: &Node, held: Option<&Allocation>) {
+    for message in sources::pins::ignored_annotations(context.settings, node, held) {
+        context.events.warn(node, Warning::AnnotationIgnored, message);
+    }
 }
 
 async fn report_conflict(

@@ -1,6 +1,6 @@
 //! The command line. Flags that kube-controller-manager has keep its names, meanings and defaults.
 
-use std::{net::Ipv6Addr, num::NonZero, path::PathBuf, time::Duration};
+use std::{net::Ipv6Addr, time::Duration};
 
 use cidrd::{
     Cidr, DEFAULT_SPACE, Endpoint,
@@ -8,7 +8,11 @@ use cidrd::{
 };
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
 
-use crate::{audit::AuditFlags, publish::PublishFlags};
+use crate::{
+    audit::AuditFlags,
+    host::publish::PublishFlags,
+    kube::flags::{ElectionFlags, KubeFlags, period},
+};
 
 /// Gives Kubernetes Nodes their pod ranges from a cidrd server.
 #[derive(Debug, Parser)]
@@ -150,7 +154,7 @@ pub struct CloudFlags {
     /// Compute Engine's API
     #[arg(long, env = "CIDRD_GCE_ENDPOINT", default_value = "https://compute.googleapis.com", value_name = "URL")]
     pub gce_endpoint: http::Uri,
-    /// EC2's API [default: $AWS_ENDPOINT_URL, or the region's]
+    /// EC2's API [default: as the AWS SDK's settings say]
     #[arg(long, env = "CIDRD_AWS_ENDPOINT", value_name = "URL")]
     pub aws_endpoint: Option<http::Uri>,
     /// Write status.addresses of AWS Nodes; only for clusters in which nothing else does
@@ -168,54 +172,7 @@ pub struct CloudFlags {
     pub node_ip_families: Vec<cidrd::Family>,
 }
 
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Kubernetes")]
-pub struct KubeFlags {
-    /// [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
-    #[arg(long, env = "CIDRD_KUBECONFIG", value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// Requests per second to the API server; a negative number lifts the limit
-    #[arg(long, env = "CIDRD_KUBE_API_QPS", default_value_t = 20.0, value_name = "N", allow_negative_numbers = true)]
-    pub kube_api_qps: f64,
-    /// Requests that may go at once, above that rate
-    #[arg(long, env = "CIDRD_KUBE_API_BURST", default_value = "30", value_name = "N")]
-    pub kube_api_burst: NonZero<u32>,
-}
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Leader election")]
-pub struct ElectionFlags {
-    /// Work only while holding a Lease. Two agents at once are harmless, so this only saves work
-    #[arg(long, env = "CIDRD_LEADER_ELECT", value_name = "BOOL", value_parser = BoolishValueParser::new())]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "true", default_missing_value = "true")]
-    pub leader_elect: bool,
-    /// How long a silent leader is waited for
-    #[arg(long, env = "CIDRD_LEADER_ELECT_LEASE_DURATION", default_value = "15s", value_name = "DURATION", value_parser = period)]
-    pub leader_elect_lease_duration: Duration,
-    /// How long a leader goes on without renewing
-    #[arg(long, env = "CIDRD_LEADER_ELECT_RENEW_DEADLINE", default_value = "10s", value_name = "DURATION", value_parser = period)]
-    pub leader_elect_renew_deadline: Duration,
-    /// How often to take or renew the Lease
-    #[arg(long, env = "CIDRD_LEADER_ELECT_RETRY_PERIOD", default_value = "2s", value_name = "DURATION", value_parser = period)]
-    pub leader_elect_retry_period: Duration,
-    /// The Lease's name
-    #[arg(long, env = "CIDRD_LEADER_ELECT_RESOURCE_NAME", default_value = "cidrd-agent", value_name = "NAME")]
-    pub leader_elect_resource_name: String,
-    /// The Lease's namespace
-    #[arg(long, env = "CIDRD_LEADER_ELECT_RESOURCE_NAMESPACE", default_value = "kube-system", value_name = "NAME")]
-    pub leader_elect_resource_namespace: String,
-}
-
 /// kube-controller-manager takes a range with host bits to mean the block around it.
 fn range(text: &str) -> Result<Cidr, cidrd::AddressError> {
     Cidr::parse_interface(text).map(|(_, block)| block)
-}
-
-pub fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = humantime::parse_duration(text)?;
-    anyhow::ensure!(
-        (Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&period),
-        "must be from 10ms to 24h"
-    );
-    Ok(period)
 }

@@ -4,42 +4,42 @@
 //! `spec.podCIDRs` can be written only once, so every doubt is settled by reading before writing.
 
 mod audit;
-mod cluster;
 mod context;
 mod controller;
 mod events;
 mod findings;
 mod flags;
 mod follow;
-mod leader;
+mod host;
+mod ignored_flags;
+mod kube;
 mod metrics;
 mod node;
 mod nodes;
 mod pools;
 mod problem;
-mod publish;
-mod queue;
 mod reconcile;
 mod settings;
 mod sources;
-mod waiting;
 
 use std::process::ExitCode;
 
 use cidrd::program::{exit_code, stop_signal};
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 
 use crate::{
-    cluster::Cluster,
     flags::{Command, Flags, RunFlags},
-    leader::Election,
+    host::publish,
+    kube::{cluster::Cluster, lease::Election, readiness::Readiness},
     settings::Settings,
 };
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let flags = Flags::parse();
+    let matches = Flags::command().get_matches();
+    let flags = Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     flags.log.start_logging();
+    ignored_flags::find(&flags, &matches).iter().for_each(|message| tracing::warn!("{message}"));
     match flags.command {
         None => exit_code(run(flags.run, flags.credentials).await),
         Some(Command::Publish(flags)) => exit_code(publish::run(flags).await),
@@ -52,13 +52,17 @@ async fn run(flags: RunFlags, credentials: cidrd::Credentials) -> anyhow::Result
     let stop = stop_signal()?;
     // A retry inside the client could carry a call over to a restarted server, ahead of the sweep.
     let server = cidrd::Client::with_credentials(flags.server.clone(), credentials)?.without_retries();
-    let monitor = metrics::Monitor { with_controller_manager_series: flags.controller_manager_metrics };
+    let readiness = Readiness::default();
+    let monitor = metrics::Monitor {
+        readiness: readiness.clone(),
+        with_controller_manager_series: flags.controller_manager_metrics,
+    };
     cidrd::monitoring::start(flags.metrics_listen, monitor).await?;
     let cluster = Cluster::connect(&flags.kube).await?;
-    let election = Election::new(&cluster, &flags.election)?;
-    let work = || controller::run(&flags, &settings, &cluster, server.clone());
+    let mut election = Election::new(&cluster, &flags.election)?;
+    let work = || controller::run(&flags, &settings, &cluster, server.clone(), &readiness);
     let outcome = tokio::select! {
-        outcome = election.while_leading(work) => outcome,
+        outcome = election.while_leading(&readiness, work) => outcome,
         () = stop => Ok(()),
     };
     election.resign().await;

@@ -2,10 +2,7 @@
 
 use std::{
     convert::Infallible,
-    sync::{
-        LazyLock, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
+    sync::{LazyLock, OnceLock, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -23,12 +20,11 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{context::Context, settings::Settings};
+use crate::{context::Context, kube::readiness::Readiness, settings::Settings};
 
 type ByRange<M> = Family<[(&'static str, String); 1], M, fn() -> M>;
 
 pub struct Metrics {
-    is_ready: AtomicBool,
     waiting: Gauge,
     longest_wait: Gauge,
     assignment_seconds: Histogram,
@@ -41,7 +37,6 @@ pub struct Metrics {
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
-    is_ready: false.into(),
     waiting: Gauge::default(),
     longest_wait: Gauge::default(),
     assignment_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 18)),
@@ -54,12 +49,13 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
 
 #[derive(Clone)]
 pub struct Monitor {
+    pub readiness: Readiness,
     pub with_controller_manager_series: bool,
 }
 
 impl Monitored for Monitor {
     fn is_ready(&self) -> bool {
-        METRICS.is_ready.load(Ordering::Relaxed)
+        self.readiness.is_ready()
     }
 
     async fn metrics(&self) -> &'static Registry {
@@ -107,18 +103,17 @@ fn ranges_of(settings: &Settings, blocks: impl Iterator<Item = Cidr>) -> impl It
     blocks.filter_map(|block| settings.cluster_range(block.family()).filter(|range| range.contains(block)))
 }
 
+/// Zeroes the gauges of waiting Nodes when it is dropped, since an agent that stands by knows no Nodes.
+pub struct ResetOnDrop;
+
+impl Drop for ResetOnDrop {
+    fn drop(&mut self) {
+        METRICS.waiting.set(0);
+        METRICS.longest_wait.set(0);
+    }
+}
+
 impl Metrics {
-    /// Ready means serving Nodes, or standing by while another agent does.
-    pub fn set_ready(&self, is_ready: bool) {
-        self.is_ready.store(is_ready, Ordering::Relaxed);
-    }
-
-    pub fn stand_by(&self) {
-        self.set_ready(true);
-        self.waiting.set(0);
-        self.longest_wait.set(0);
-    }
-
     pub fn assigned(&self, settings: &Settings, blocks: &[Cidr], waited: Option<Duration>) {
         waited.inspect(|waited| self.assignment_seconds.observe(waited.as_secs_f64()));
         for range in ranges_of(settings, blocks.iter().copied()) {
@@ -138,6 +133,7 @@ impl Metrics {
         if !is_wanted {
             return std::future::pending().await;
         }
+        let _reset = ResetOnDrop;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let nodes = context.nodes.borrow();

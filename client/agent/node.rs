@@ -2,12 +2,12 @@
 
 use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 
-use cidrd::{AddressError, Cidr, Labels, parse_address};
+use cidrd::{Cidr, Labels, parse_address};
 use k8s_openapi::ClusterResourceScope;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::sources::host_prefix;
+use crate::{host::annotation, kube::cidrs::parse_stored};
 
 const OUR_ANNOTATIONS: &str = "cidrd.io/";
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
@@ -99,7 +99,7 @@ impl From<Json> for NodeObject {
     fn from(Json { metadata, spec, status }: Json) -> Self {
         let annotations: Labels =
             metadata.annotations.into_iter().filter(|(key, _)| key.starts_with(OUR_ANNOTATIONS)).collect();
-        let published = annotations.get(host_prefix::ANNOTATION).and_then(|text| host_prefix::parse(text).ok());
+        let published = annotations.get(annotation::KEY).and_then(|text| annotation::parse(text).ok());
         let reported = status.addresses.iter().filter_map(|entry| parse_address(&entry.address).ok());
         let mut addresses: Vec<_> =
             reported.chain(published.into_iter().flatten().map(|(address, _)| address)).collect();
@@ -115,7 +115,7 @@ impl From<Json> for NodeObject {
             uid: metadata.uid,
             labels: metadata.labels.into_iter().collect(),
             annotations,
-            blocks: spec.pod_cidrs.iter().filter_map(|text| as_kubernetes_reads(text)).collect(),
+            blocks: spec.pod_cidrs.iter().filter_map(|text| parse_stored(text)).collect(),
             addresses,
             is_network_available: status
                 .conditions
@@ -127,17 +127,6 @@ impl From<Json> for NodeObject {
             is_uninitialized: spec.taints.iter().any(|taint| taint.key == UNINITIALIZED),
         };
         Self { meta, node }
-    }
-}
-
-/// Before 1.36 the API server stores CIDRs with host bits, leading zeros or IPv4-mapped addresses.
-pub fn as_kubernetes_reads(text: &str) -> Option<Cidr> {
-    match Cidr::parse_interface(text) {
-        Ok((_, block)) => Some(block),
-        Err(AddressError::LeadingZeros { likely, .. } | AddressError::Ipv4Mapped { likely, .. }) => {
-            as_kubernetes_reads(&likely)
-        }
-        Err(_) => None,
     }
 }
 
@@ -167,17 +156,5 @@ impl kube::Resource for NodeObject {
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
         &mut self.meta
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sloppy_pod_cidrs_mean_what_they_do_to_kubernetes() {
-        for stored in ["10.8.0.7/24", "010.008.0.0/024", "::ffff:10.8.0.0/120"] {
-            assert_eq!(as_kubernetes_reads(stored), "10.8.0.0/24".parse().ok(), "{stored}");
-        }
     }
 }

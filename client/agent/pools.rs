@@ -3,7 +3,12 @@
 use cidrd::{Cidr, Management, PoolField, PoolKind, PoolSpec, Reason, Span, UpdatePoolRequest, wire::listed};
 use tracing::{info, warn};
 
-use crate::{context::Context, controller::Interruption, settings::Settings, sources::host_prefix};
+use crate::{
+    context::Context,
+    controller::Interruption,
+    settings::{Settings, mask_flag},
+    sources::host_prefix,
+};
 
 /// Brings the pool in line with the flags. A new pool starts paused, until the Nodes are adopted.
 pub async fn prepare(context: &Context<'_>) -> Result<(), Interruption> {
@@ -30,8 +35,19 @@ pub async fn prepare(context: &Context<'_>) -> Result<(), Interruption> {
         }
     }
     if !settings.manages_pool() {
-        if current.is_none() {
+        let Some(pool) = &current else {
             warn!("waiting for pool {name:?} to be created in space {:?}", settings.space);
+            return Ok(());
+        };
+        if pool.spec.paused {
+            let advice = "once every block that is in use is recorded, run";
+            warn!("pool {name:?} is paused; {advice} `cidrctl pool resume {name}`");
+        }
+        let has_source = |family| settings.by_provider || settings.sources.contains_key(&family);
+        for &family in settings.mask_sizes.keys() {
+            if !has_source(family) && !pool.spec.families().any(|offered| offered == family) {
+                warn!("{} has no effect, since pool {name:?} has no {family} range", mask_flag(family));
+            }
         }
         return Ok(());
     }
@@ -89,11 +105,11 @@ pub fn planned(current: Option<&PoolSpec>, settings: &Settings, cluster_id: &str
     let changed = aspects(before).into_iter().zip(aspects(&after)).filter(|(before, after)| before != after);
     let changes =
         changed.map(|((what, from), (_, to))| format!("change the {what} of pool {name} from [{from}] to [{to}]"));
-    changes.chain(before.paused.then(|| format!("reopen pool {name}"))).collect()
+    changes.chain(before.paused.then(|| format!("resume pool {name}"))).collect()
 }
 
-/// Once every Node is adopted: reopens the pools that this agent manages, and deletes unused host prefixes.
-pub async fn reopen(context: &Context<'_>) -> Result<(), Interruption> {
+/// Once every Node is adopted: resumes the pools that this agent manages, and deletes unused host prefixes.
+pub async fn resume(context: &Context<'_>) -> Result<(), Interruption> {
     let ours: Vec<_> = context.record.borrow().pools.values().filter(|pool| context.manages(pool)).cloned().collect();
     for mut pool in ours {
         if pool.usage.iter().all(|usage| usage.held == 0) && host_prefix::delete_if_unused(context, &pool).await? {
@@ -104,7 +120,7 @@ pub async fn reopen(context: &Context<'_>) -> Result<(), Interruption> {
             let mut update = UpdatePoolRequest::new(pool.spec.clone(), [PoolField::Paused]);
             update.revision = Some(pool.revision);
             context.server.update_pool(update).await?;
-            info!(pool = pool.spec.name, "opened the pool, as every Node is adopted");
+            info!(pool = pool.spec.name, "resumed the pool, as every Node is adopted");
         }
     }
     Ok(())

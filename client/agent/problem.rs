@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use cidrd::{Cidr, Reason, wire::listed};
 
-use crate::{cluster::ClusterError, events::Warning};
+use crate::{events::Warning, kube::cluster::ApiError, sources::instance::InstanceId};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
     #[error(transparent)]
     Server(#[from] cidrd::Error),
     #[error(transparent)]
-    Cluster(#[from] ClusterError),
+    Cluster(#[from] ApiError),
     #[error("cannot write {} from pool {pools} to the Node: {error}", listed(blocks))]
-    Patch { blocks: Vec<Cidr>, pools: String, error: ClusterError },
+    Patch { blocks: Vec<Cidr>, pools: String, error: ApiError },
     /// Nothing to do until the Node or a pool changes.
     #[error("{0}")]
     NotAvailable(String),
@@ -23,6 +23,14 @@ pub enum Problem {
     /// A cloud has no answer for now, and will not say when it has.
     #[error("{0}")]
     Cloud(String),
+    /// The blocks that are recorded for a Node that waits overlap another owner's.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("the cloud must be asked first")]
+    NeedsLookup(InstanceId),
+    /// A reply came from another store than the one that was swept.
+    #[error("its store was replaced, so the Nodes must be adopted again")]
+    EpochChanged,
     /// What was read is out of date, and the next try will see that.
     #[error("something changed meanwhile")]
     Outdated,
@@ -32,6 +40,7 @@ pub enum Problem {
 pub enum Remedy {
     /// Wait for the server, and then start over with a sweep.
     Reconnect,
+    LookUp(InstanceId),
     /// Wait with the Nodes that want the same thing, until there may be room.
     Park {
         wanted: String,
@@ -49,7 +58,9 @@ impl Problem {
                 let details = ["pool", "family", "prefix_length"].map(|key| error.metadata(key).unwrap_or_default());
                 Remedy::Park { wanted: format!("{} {}", error.reason(), details.join(" ")) }
             }
-            Self::NotAvailable(_) | Self::Refused(_) => Remedy::Park { wanted: String::new() },
+            Self::EpochChanged => Remedy::Reconnect,
+            Self::NeedsLookup(id) => Remedy::LookUp(id.clone()),
+            Self::NotAvailable(_) | Self::Refused(_) | Self::Conflict(_) => Remedy::Park { wanted: String::new() },
             Self::Server(_) | Self::Cluster(_) | Self::Patch { .. } | Self::Outdated => {
                 Remedy::Backoff { first: Duration::from_millis(10) }
             }
@@ -60,7 +71,8 @@ impl Problem {
     /// The event that the Node gets, if any.
     pub fn warning(&self) -> Option<Warning> {
         match self {
-            Self::Outdated => None,
+            Self::Outdated | Self::EpochChanged | Self::NeedsLookup(_) => None,
+            Self::Conflict(_) => Some(Warning::Conflict),
             Self::Server(error) if error.is_unavailable() || error.reason() == Reason::RevisionMismatch => None,
             Self::Server(error) if is_shortage(error) => Some(Warning::NotAvailable),
             Self::NotAvailable(_) | Self::Cloud(_) => Some(Warning::NotAvailable),

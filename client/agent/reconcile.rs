@@ -4,6 +4,7 @@
 //! then the change is sent with the allocation's revision. So no delay anywhere can free a newer grant.
 
 use cidrd::{AdoptRequest, Allocation, Cidr, Reason, ReleaseRequest, wire::listed};
+use serde_json::json;
 use tracing::{info, warn};
 
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
     events::Warning,
     findings,
     metrics::METRICS,
-    node::Node,
+    node::{Node, NodeObject},
     problem::Problem,
     sources::{self, cloud, host_prefix},
 };
@@ -26,7 +27,7 @@ pub async fn reconcile(context: &Context<'_>, name: &str) -> Result<Outcome, Pro
     let node = context.nodes.borrow().get(name);
     let Some(node) = node else { return outcome };
     // Neither holds the other up: a Node that waits for blocks still gets its addresses.
-    let status = cloud::update_status(context, &node, matches!(outcome, Ok(Outcome::Assigned))).await;
+    let status = cloud::update_status(context, &node).await;
     outcome.and_then(|outcome| status.map(|()| outcome))
 }
 
@@ -93,7 +94,7 @@ pub async fn adopt(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
         Err(error) if matches!(error.reason(), Reason::UidConflict | Reason::RevisionMismatch) => {
             return Err(Problem::Outdated);
         }
-        adopted => adopted?,
+        adopted => context.check_epoch(&adopted?.allocation.revision)?,
     };
     info!(node = node.name, blocks = listed(&blocks), "adopted");
     Ok(())
@@ -101,6 +102,7 @@ pub async fn adopt(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
 
 async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> {
     findings::addresses_in_blocks(context, node);
+    findings::ignored_annotations(context, node, None);
     // A dead incarnation's blocks come back even if this one cannot be served yet.
     if let Some(held) =
         context.recorded(&node.name).filter(|held| context.is_ours(held) && held.uid.as_ref() != Some(&node.uid))
@@ -110,8 +112,20 @@ async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> 
         }
         release(context, &node.name, &held).await?;
     }
+    // Allocate would take a reservation over whatever it overlaps.
+    if context.recorded(&node.name).is_some_and(|held| held.uid.is_none())
+        && let Some(held) = read_allocation(context, node).await?.filter(|held| held.uid.is_none())
+    {
+        check_reservation(context, &held).await?;
+    }
     let grant = obtain_grant(context, node).await?;
+    context.check_epoch(&grant.revision)?;
     let blocks: Vec<Cidr> = grant.cidrs().collect();
+    let is_on_another_node = |block| context.nodes.borrow().holders_of(block).any(|(_, it)| it.name != node.name);
+    // A pool's block that a Node has is replaced below.
+    if !blocks.iter().any(|&block| is_on_another_node(block) && grant.source(block.family()).is_none()) {
+        check_unshared(context, &grant).await?;
+    }
     let guard = context.nodes.borrow_mut().claim(node, &blocks);
     if let Err((block, holder)) = guard {
         // With two agents, the holder may be gone already, and the other one patching this very grant.
@@ -123,7 +137,9 @@ async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> 
         }
         return Err(adopted.err().filter(|problem| problem.warning().is_none()).unwrap_or(Problem::Outdated));
     }
-    if let Err(error) = context.cluster.assign(node, &blocks).await {
+    // With the UID in it, the patch cannot land on a recreated Node.
+    let patch = json!({"metadata": {"uid": node.uid}, "spec": {"podCIDR": blocks.first(), "podCIDRs": blocks}});
+    if let Err(error) = context.cluster.patch::<NodeObject>(&node.name, patch).await {
         // The patch may have been applied all the same, so the grant stays, and the Node decides.
         return match read_same_node(context, node).await {
             Ok(live) if !live.blocks.is_empty() => Ok(Outcome::Settled),
@@ -139,6 +155,28 @@ async fn assign(context: &Context<'_>, node: &Node) -> Result<Outcome, Problem> 
     METRICS.assigned(context.settings, &blocks, context.nodes.borrow().known_for(&node.name));
     context.nodes.borrow_mut().learn_blocks(node, blocks);
     Ok(Outcome::Assigned)
+}
+
+/// Fails if a block is flagged as a conflict. It stays held, since another agent's patch with it may be on its way.
+async fn check_unshared(context: &Context<'_>, held: &Allocation) -> Result<(), Problem> {
+    let Some(cidr) = held.blocks.iter().find(|block| block.conflict).map(|block| block.cidr) else { return Ok(()) };
+    let holders = context.server.lookup(&held.space, cidr, None).await?.items;
+    let holder = holders.iter().find(|other| other.owner != held.owner).map(|other| format!("{:?}", other.owner));
+    Err(Problem::Conflict(format!(
+        "{cidr} is recorded for the Node, but overlaps a block that {} holds; the Node waits until one is released",
+        holder.as_deref().unwrap_or("an owner out of scope")
+    )))
+}
+
+async fn check_reservation(context: &Context<'_>, held: &Allocation) -> Result<(), Problem> {
+    check_unshared(context, held).await?;
+    match context.service_ranges().into_iter().find(|range| held.cidrs().any(|block| block.overlaps(*range))) {
+        Some(range) => Err(Problem::Refused(format!(
+            "{} is reserved for the Node, but overlaps the service range {range}; change or release that",
+            listed(held.cidrs())
+        ))),
+        None => Ok(()),
+    }
 }
 
 async fn obtain_grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Problem> {
@@ -157,6 +195,7 @@ async fn obtain_grant(context: &Context<'_>, node: &Node) -> Result<Allocation, 
         Some(uid) if *uid == node.uid => Ok(held),
         // An operator reserved it for a Node of this name.
         None => {
+            check_reservation(context, &held).await?;
             let families = sources::families(context, node);
             let mut blocks: Vec<_> = held.cidrs().collect();
             blocks.sort_by_key(|block| families.iter().position(|&family| family == block.family()));
@@ -168,7 +207,7 @@ async fn obtain_grant(context: &Context<'_>, node: &Node) -> Result<Allocation, 
             }
             let mut request = AdoptRequest::new(&held.owner, blocks).space(&held.space).uid(&node.uid);
             request.labels = context.labels();
-            Ok(context.server.adopt(request.revision(held.revision.clone())).await?.allocation)
+            context.adopt_unshared(request.revision(held.revision.clone())).await
         }
         Some(_) => {
             if read_same_node(context, node).await?.blocks.is_empty() {
@@ -181,7 +220,7 @@ async fn obtain_grant(context: &Context<'_>, node: &Node) -> Result<Allocation, 
 
 async fn release_if_gone(context: &Context<'_>, name: &str) -> Result<(), Problem> {
     let Some(held) = context.recorded(name).filter(|held| context.is_ours(held)) else { return Ok(()) };
-    match context.cluster.read_live(name).await? {
+    match context.cluster.get::<NodeObject>(name).await? {
         None => release(context, name, &held).await,
         // The watch has yet to bring it. Should it go again unseen, the next sweep finds that.
         Some(_) => Ok(()),
@@ -202,6 +241,7 @@ async fn read_allocation(context: &Context<'_>, node: &Node) -> Result<Option<Al
         Err(error) if error.reason() == Reason::PermissionDenied => error.to_string(),
         held => {
             let held = held?;
+            held.iter().try_for_each(|held| context.check_epoch(&held.revision))?;
             let Some(other) = held.as_ref().and_then(|held| context.other_cluster(held)) else { return Ok(held) };
             context.name_clash(other)
         }
@@ -212,7 +252,8 @@ async fn read_allocation(context: &Context<'_>, node: &Node) -> Result<Option<Al
 
 /// Reads the Node live, and fails if this incarnation is gone. If it is not, every other one is dead.
 async fn read_same_node(context: &Context<'_>, node: &Node) -> Result<Node, Problem> {
-    let live = context.cluster.read_live(&node.name).await?.filter(|live| live.uid == node.uid);
+    let live = context.cluster.get::<NodeObject>(&node.name).await?;
+    let live = live.map(|object| object.node).filter(|live| live.uid == node.uid);
     let mut nodes = context.nodes.borrow_mut();
     match &live {
         Some(live) => nodes.learn_blocks(node, live.blocks.clone()),

@@ -166,7 +166,7 @@ impl Settings {
     }
 }
 
-fn mask_flag(family: Family) -> String {
+pub fn mask_flag(family: Family) -> String {
     format!("--node-cidr-mask-size-{}", family.as_str().to_lowercase())
 }
 

@@ -17,6 +17,9 @@ struct Shim {
     requests: Vec<String>,
 }
 
+/// A request that asks for this instance gets no answer.
+const HANGING: &str = "i-0000000000000dead";
+
 struct Aws {
     moto: kube::Client,
     address: String,
@@ -56,6 +59,9 @@ impl Aws {
     async fn answer(shim: Arc<Mutex<Shim>>, moto: kube::Client, request: http::Request<String>) -> (u16, String) {
         assert!(request.headers()["authorization"].to_str().unwrap().contains("/us-east-1/ec2/aws4_request"));
         shim.lock().unwrap().requests.push(request.body().clone());
+        if request.body().contains(HANGING) {
+            std::future::pending::<()>().await;
+        }
         if let Some(code) = shim.lock().unwrap().faults.pop() {
             return (
                 503,
@@ -93,15 +99,16 @@ impl Aws {
     }
 
     fn agent(&self, cluster: &Cluster, kubeconfig: &std::path::Path, server: &Server, flags: &str) -> Process {
-        let mut command = cluster.agent_command(server, &format!("{flags} --aws-endpoint http://{}", self.address));
-        command.envs([("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test"), ("AWS_REGION", "us-east-1")]);
-        Process::spawn(
-            command
-                .env("AWS_EC2_METADATA_DISABLED", "true")
-                .env("HOME", cluster.folder.path())
-                .env("KUBECONFIG", kubeconfig),
-        )
+        let flags = format!("{flags} --aws-endpoint http://{}", self.address);
+        Process::spawn(agent_command(cluster, server, &flags).env("KUBECONFIG", kubeconfig))
     }
+}
+
+fn agent_command(cluster: &Cluster, server: &Server, flags: &str) -> std::process::Command {
+    let mut command = cluster.agent_command(server, flags);
+    command.envs([("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test"), ("AWS_REGION", "us-east-1")]);
+    command.env("AWS_EC2_METADATA_DISABLED", "true").env("HOME", cluster.folder.path());
+    command
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -201,5 +208,30 @@ async fn node_addresses_are_in_device_order_and_written_once() {
         let seen = aws.shim.lock().unwrap().requests.len();
         becomes(true, async || aws.shim.lock().unwrap().requests.len() > seen + 3).await;
         assert_eq!(proxy.count("PATCH /api/v1/nodes/a/status"), writes);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs moto, etcd and kube-apiserver; run tests/run"]
+async fn the_sdks_endpoint_for_ec2_is_used_and_a_hanging_request_delays_no_later_one() {
+    let (cluster, server, aws) = tokio::join!(Cluster::start(), Server::start(""), Aws::start());
+    let url = format!("http://{}", aws.address);
+    let for_all_services = format!("http://{}", stub::serve(async |_| (500, String::new())).await);
+    let file = cluster.folder.path().join("aws-config");
+    let profile = format!("[default]\nendpoint_url = {for_all_services}\nservices = own\n");
+    std::fs::write(&file, format!("{profile}[services own]\nec2 =\n  endpoint_url = {url}\n")).unwrap();
+    cluster.create("hanging", json!({"spec": {"providerID": format!("aws:////{HANGING}")}})).await;
+    let by_variable = [("AWS_ENDPOINT_URL_EC2", &*url), ("AWS_ENDPOINT_URL", &for_all_services)];
+    let by_profile = [("AWS_CONFIG_FILE", file.to_str().unwrap()), ("AWS_PROFILE", "default")];
+    for (at, variables) in (1..).zip([by_variable, by_profile]) {
+        let (node, instance) = aws.launch("").await;
+        aws.delegate(&instance, &[&format!("2001:db8:{at}::/80")]);
+        aws.shim.lock().unwrap().requests.clear();
+        let mut command = agent_command(&cluster, &server, "--ipv6-source aws");
+        let agent = Process::spawn(command.envs(variables));
+        becomes(false, async || aws.shim.lock().unwrap().requests.is_empty()).await;
+        cluster.create(&format!("vm-{at}"), node).await;
+        assert_eq!(cluster.served(&format!("vm-{at}")).await, format!("2001:db8:{at}::/80"));
+        assert!(!agent.log().contains("did not answer"), "it was served only after the other request timed out");
     }
 }

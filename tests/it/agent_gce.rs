@@ -21,6 +21,8 @@ struct Cloud {
     faults: VecDeque<(u16, &'static str)>,
     /// Only the latest is valid.
     tokens: usize,
+    /// The requests for instances named `hanging-*`, which get no answer.
+    hanging: usize,
 }
 
 struct Gce {
@@ -32,10 +34,17 @@ impl Gce {
     async fn start() -> Self {
         let cloud = Arc::<Mutex<Cloud>>::default();
         let shared = cloud.clone();
-        Self {
-            address: stub::serve(move |request| std::future::ready(shared.lock().unwrap().answer(&request))).await,
-            cloud,
-        }
+        let address = stub::serve(move |request| {
+            let cloud = shared.clone();
+            async move {
+                if request.uri().path().contains("/instances/hanging-") {
+                    cloud.lock().unwrap().hanging += 1;
+                    std::future::pending::<()>().await;
+                }
+                cloud.lock().unwrap().answer(&request)
+            }
+        });
+        Self { address: address.await, cloud }
     }
 
     fn agent(&self, cluster: &Cluster, kubeconfig: &std::path::Path, server: &Server, flags: &str) -> Process {
@@ -215,4 +224,37 @@ async fn a_source_flag_wins_and_no_other_block_passes_for_the_clouds() {
     cluster.warns("pinned", "CIDRAssignmentFailed", &["cidrd.io/pod-cidrs", "no pool gives"]).await;
     cluster.warns("earlier", "CIDRAssignmentFailed", &["routes 10.8.2.0/24"]).await;
     assert_eq!(conditions(&cluster, "earlier").await, [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn lookups_that_hang_delay_no_other_node() {
+    let (cluster, server, gce) = tokio::join!(Cluster::start(), Server::start(""), Gce::start());
+    for at in 0..70 {
+        cluster.create(&format!("hanging-{at}"), node(&format!("hanging-{at}"))).await;
+    }
+    let flags = "--cidr-allocator-type CloudAllocator --cluster-cidr 10.0.0.0/16 --sweep-interval 500ms";
+    let mut agent = gce.agent(&cluster, &cluster.kubeconfig, &server, flags);
+    becomes(true, async || gce.cloud.lock().unwrap().hanging >= 70).await;
+    gce.add("healthy", aliased("10.8.0.0/24"));
+    cluster.create("healthy", node("healthy")).await;
+    assert_eq!(cluster.served("healthy").await, "10.8.0.0/24");
+    assert_eq!(cluster.serve("metal").await, "10.0.0.0/24");
+    assert!(!agent.log().contains("did not answer"), "they were served only after a lookup timed out");
+    agent.logs("Compute Engine did not answer within 15s").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_clouds_block_that_any_other_owner_holds_is_never_recorded() {
+    let (cluster, server, gce) = tokio::join!(Cluster::start(), Server::start(""), Gce::start());
+    server.ctl("adopt database 10.8.0.7/32").ok();
+    let _agent = gce.agent(&cluster, &cluster.kubeconfig, &server, "--ipv4-source gce");
+    gce.add("a", aliased("10.8.0.0/24"));
+    cluster.create("a", node("a")).await;
+    cluster.warns("a", "CIDRNotAvailable", &["database"]).await;
+    assert_eq!(cluster.blocks("a").await, "");
+    assert!(!server.ctl("history").ok().contains("node/kubernetes/a"));
+    server.ctl("release database").ok();
+    assert_eq!(cluster.served("a").await, "10.8.0.0/24");
 }

@@ -59,6 +59,7 @@ async fn annotations_pin_a_node_only_when_a_flag_allows_it() {
     let mut agent = cluster.agent(&server, "--cluster-cidr 10.0.0.0/16");
     cluster.create("ignored", pinned("pool", "spare")).await;
     assert_eq!(cluster.served("ignored").await, "10.0.0.0/24");
+    cluster.warns("ignored", "CIDRAnnotationIgnored", &["cidrd.io/pool", "without --allow-pinning"]).await;
     agent.terminate().await;
 
     let _agent = cluster.agent(&server, "--cluster-cidr 10.0.0.0/16 --allow-pinning");
@@ -69,6 +70,12 @@ async fn annotations_pin_a_node_only_when_a_flag_allows_it() {
     ] {
         cluster.create(key, pinned(key, value)).await;
         assert_eq!(cluster.served(key).await, block);
+    }
+    cluster.warns("ignored", "CIDRAnnotationIgnored", &["\"spare\"", "10.0.0.0/24, which cannot change"]).await;
+    cluster.create("misspelt", pinned("pod-cidr", "10.0.9.0/24")).await;
+    cluster.warns("misspelt", "CIDRAnnotationIgnored", &["cidrd.io/pod-cidr ", "no such annotation"]).await;
+    for honoured in ["pool", "ipv4-prefix-length", "pod-cidrs"] {
+        assert_eq!(cluster.warnings(honoured, "CIDRAnnotationIgnored").await, [""; 0]);
     }
     cluster.create("taken", pinned("pod-cidrs", "10.0.0.0/24")).await;
     cluster.warns("taken", "CIDRNotAvailable", &["node/kubernetes/ignored"]).await;

@@ -4,6 +4,8 @@ mod access;
 mod agent;
 #[cfg(feature = "aws")]
 mod agent_aws;
+mod agent_conflicts;
+mod agent_connection;
 mod agent_flags;
 #[cfg(feature = "gcp")]
 mod agent_gce;

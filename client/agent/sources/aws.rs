@@ -12,36 +12,41 @@ use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SigningSettings, sign},
     sign::v4::SigningParams,
 };
-use cidrd::{Cidr, wire::excerpt};
+use cidrd::wire::excerpt;
 use reqwest::RequestBuilder;
 use serde::Deserialize;
-use tokio::sync::{Mutex, OnceCell, oneshot};
+use tokio::sync::{OnceCell, oneshot};
 
 use super::{
-    aws_instance::{Instance, Page},
+    aws_endpoint,
+    aws_instance::{Ec2Instance, Page},
     cloud_http::{CloudHttp, DEADLINE, root_cause},
+    instance::Instance,
 };
-use crate::{flags::CloudFlags, node::NodeAddress, problem::Problem};
+use crate::flags::CloudFlags;
 
-/// How long a look-up waits for others to join it.
+/// How long a lookup waits for others to join it.
 const GATHER: Duration = Duration::from_millis(100);
 /// EC2's limit on the values of a filter.
 const BATCH: usize = 200;
-const MOST_PAGES: usize = 1000;
+const MAX_PAGES: usize = 1000;
 const RENEW_EARLY: Duration = Duration::from_secs(300);
 
-type Answer = Result<Option<Instance>, String>;
+type Answer = Result<Option<Ec2Instance>, String>;
 
 #[derive(Default)]
 pub struct Ec2 {
     http: CloudHttp,
-    config: OnceCell<(SdkConfig, String)>,
+    setup: OnceCell<Setup>,
     credentials: RefCell<Option<Credentials>>,
+    /// The instances that are in no batch yet, each with the lookup that waits for it.
     waiting: RefCell<Vec<(String, oneshot::Sender<Answer>)>>,
-    /// Held by the look-up that is asking for all that wait.
-    turn: Mutex<()>,
-    /// By provider ID, until the next sweep.
-    addresses: RefCell<HashMap<String, Vec<NodeAddress>>>,
+}
+
+struct Setup {
+    config: SdkConfig,
+    region: String,
+    url: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -64,59 +69,30 @@ struct Fault {
 }
 
 impl Ec2 {
-    pub async fn prefix(&self, flags: &CloudFlags, provider_id: &str) -> Result<Cidr, Problem> {
-        let instance = self.instance(flags, provider_id).await?;
-        let missing = || {
-            format!("instance {} has no delegated IPv6 prefix yet; assign one to its interface", instance.instance_id)
-        };
-        instance.prefix().ok_or_else(|| Problem::Cloud(missing()))
-    }
-
-    pub async fn addresses(&self, flags: &CloudFlags, provider_id: &str) -> Result<Vec<NodeAddress>, Problem> {
-        if let Some(known) = self.addresses.borrow().get(provider_id) {
-            return Ok(known.clone());
-        }
-        let instance = self.instance(flags, provider_id).await?;
-        let addresses = instance.addresses(&flags.node_ip_families);
-        if addresses.iter().all(|address| address.r#type != "InternalIP") {
-            return Err(Problem::Cloud(format!(
-                "instance {} has no address of --node-ip-families",
-                instance.instance_id
-            )));
-        }
-        self.addresses.borrow_mut().insert(provider_id.to_owned(), addresses.clone());
-        Ok(addresses)
-    }
-
-    pub fn forget_addresses(&self) {
-        self.addresses.take();
-    }
-
-    async fn instance(&self, flags: &CloudFlags, provider_id: &str) -> Result<Instance, Problem> {
-        let malformed = || Problem::Refused(format!("providerID {:?} is not aws:///ZONE/i-ID", excerpt(provider_id)));
-        let id = instance_id(provider_id).ok_or_else(malformed)?;
-        self.http.client().map_err(Problem::Cloud)?;
+    /// The first lookup whose wait ends sends one request for all that wait. Batches do not wait for each other.
+    pub async fn describe(&self, flags: &CloudFlags, id: &str) -> Result<Instance, String> {
+        self.http.client()?;
         let (sender, receiver) = oneshot::channel();
         self.waiting.borrow_mut().push((id.to_owned(), sender));
-        let _turn = self.turn.lock().await;
-        while receiver.is_empty() && !self.waiting.borrow().is_empty() {
-            tokio::time::sleep(GATHER).await;
-            let batch: Vec<_> = self.waiting.borrow_mut().extract_if(.., |_| true).take(BATCH).collect();
-            let found = self.describe(flags, batch.iter().map(|(id, _)| id.as_str())).await;
+        tokio::time::sleep(GATHER).await;
+        let position = self.waiting.borrow().iter().position(|(waiting, _)| waiting == id);
+        if let Some(position) = position {
+            let batch: Vec<_> = self.waiting.borrow_mut().extract_if(position.., |_| true).take(BATCH).collect();
+            let found = self.describe_all(flags, batch.iter().map(|(id, _)| id.as_str())).await;
             for (id, sender) in batch {
                 sender.send(found.as_ref().map(|found| found.get(&id).cloned()).map_err(Clone::clone)).ok();
             }
         }
-        let instance = receiver.await.map_err(|_| Problem::Outdated)?.map_err(Problem::Cloud)?;
-        instance.ok_or_else(|| Problem::Cloud(format!("EC2 does not know instance {id} yet")))
+        let instance = receiver.await.map_err(|error| error.to_string())??;
+        Ok(instance.ok_or_else(|| format!("EC2 does not know instance {id} yet"))?.summary(&flags.node_ip_families))
     }
 
     /// By filter, since with `InstanceId` one unknown instance fails the whole request.
-    async fn describe(
+    async fn describe_all(
         &self,
         flags: &CloudFlags,
         ids: impl Iterator<Item = &str>,
-    ) -> Result<HashMap<String, Instance>, String> {
+    ) -> Result<HashMap<String, Ec2Instance>, String> {
         let fixed = [
             ("Action", "DescribeInstances"),
             ("Version", "2016-11-15"),
@@ -126,7 +102,7 @@ impl Ec2 {
         let mut form: Vec<_> = fixed.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         form.extend(ids.zip(1..).map(|(id, at)| (format!("Filter.1.Value.{at}"), id.to_owned())));
         let (mut instances, first_page) = (HashMap::new(), form.len());
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let page = self.page(flags, &form).await?;
             let found = page.reservation_set.item.into_iter().flat_map(|reservation| reservation.instances_set.item);
             instances.extend(found.map(|instance| (instance.instance_id.clone(), instance)));
@@ -136,7 +112,7 @@ impl Ec2 {
             form.truncate(first_page);
             form.push(("NextToken".into(), page.next_token));
         }
-        Err(self.http.back_off(format!("EC2's reply did not end after {MOST_PAGES} pages")))
+        Err(self.http.back_off(format!("EC2's reply did not end after {MAX_PAGES} pages")))
     }
 
     async fn page(&self, flags: &CloudFlags, form: &[(String, String)]) -> Result<Page, String> {
@@ -146,7 +122,7 @@ impl Ec2 {
         }
         let faults = quick_xml::de::from_str::<ErrorReply>(&body).unwrap_or_default().errors.error;
         let Fault { code, message } = faults.into_iter().next().unwrap_or_default();
-        // Every failure here is the whole account's, so all look-ups pause.
+        // Every failure here concerns the whole account, so all lookups pause.
         Err(self.http.back_off(match &*code {
             "RequestLimitExceeded" | "Throttling" => "EC2 is throttling requests".into(),
             "UnauthorizedOperation" => "the agent needs the permission ec2:DescribeInstances".into(),
@@ -166,13 +142,11 @@ impl Ec2 {
                 .region()
                 .ok_or_else(|| self.http.back_off("no AWS region is known; set AWS_REGION".into()))?
                 .to_string();
-            Ok::<_, String>((config, region))
+            let url = aws_endpoint::resolve(flags.aws_endpoint.as_ref(), &config, &region);
+            tracing::info!(url, region, "using EC2");
+            Ok::<_, String>(Setup { config, region, url })
         };
-        let (config, region) = self.config.get_or_try_init(load).await?;
-        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        let configured =
-            flags.aws_endpoint.as_ref().map(ToString::to_string).or(config.endpoint_url().map(str::to_owned));
-        let url = configured.unwrap_or_else(|| format!("https://ec2.{region}.{domain}"));
+        let Setup { config, region, url } = self.setup.get_or_try_init(load).await?;
         let identity = self
             .credentials(config)
             .await
@@ -180,7 +154,7 @@ impl Ec2 {
             .into();
 
         let sign_request = || -> Result<_, Box<dyn std::error::Error>> {
-            let request = client.post(&url).form(form).build()?;
+            let request = client.post(url).form(form).build()?;
             let body = SignableBody::Bytes(request.body().and_then(|body| body.as_bytes()).unwrap_or_default());
             let signable = SignableRequest::new("POST", request.url().as_str(), std::iter::empty(), body)?;
             let params =
@@ -193,7 +167,7 @@ impl Ec2 {
         sign_request().map_err(|error| format!("cannot sign a request to {url}: {error}"))
     }
 
-    /// Only the SDK's service clients cache what the provider chain gives.
+    /// The SDK caches credentials only inside its service clients, which this code does not use.
     async fn credentials(&self, config: &SdkConfig) -> Result<Credentials, String> {
         let is_fresh =
             |known: &Credentials| known.expiry().is_none_or(|expiry| SystemTime::now() + RENEW_EARLY < expiry);
@@ -208,11 +182,4 @@ impl Ec2 {
         self.credentials.replace(Some(fresh.clone()));
         Ok(fresh)
     }
-}
-
-/// From `aws:///ZONE/ID`, `aws:////ID` or a bare ID. A filter takes wildcards, so nothing but an ID may pass.
-fn instance_id(provider_id: &str) -> Option<&str> {
-    let id = provider_id.strip_prefix("aws://").map_or(Some(provider_id), |path| path.rsplit('/').next())?;
-    let digits = id.strip_prefix("i-")?;
-    ((1..=32).contains(&digits.len()) && digits.chars().all(|c| c.is_ascii_alphanumeric())).then_some(id)
 }

@@ -3,9 +3,10 @@
 use cidrd::{Cidr, Family};
 use serde::Deserialize;
 
+use super::instance::Instance;
 use crate::node::NodeAddress;
 
-/// EC2 wraps every list so.
+/// The form of every list in EC2's XML.
 #[derive(Clone, Deserialize)]
 pub struct Set<T> {
     #[serde(default = "Vec::new")]
@@ -29,12 +30,12 @@ pub struct Page {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Reservation {
-    pub instances_set: Set<Instance>,
+    pub instances_set: Set<Ec2Instance>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Instance {
+pub struct Ec2Instance {
     pub instance_id: String,
     private_dns_name: String,
     dns_name: String,
@@ -68,7 +69,19 @@ struct Entry {
     primary: bool,
 }
 
-impl Instance {
+impl Ec2Instance {
+    pub fn summary(&self, address_families: &[Family]) -> Instance {
+        let id = &self.instance_id;
+        let no_prefix = || format!("instance {id} has no delegated IPv6 prefix yet; assign one to its interface");
+        let addresses = Some(self.addresses(address_families));
+        let addresses = addresses.filter(|addresses| addresses.iter().any(|address| address.r#type == "InternalIP"));
+        Instance {
+            ipv4_block: Err("the agent reads no IPv4 block from EC2".into()),
+            ipv6_block: self.prefix().ok_or_else(no_prefix),
+            addresses: addresses.ok_or_else(|| format!("instance {id} has no address of --node-ip-families")),
+        }
+    }
+
     fn attached_interfaces(&self) -> Vec<&Interface> {
         let mut attached: Vec<_> =
             self.network_interface_set.item.iter().filter(|interface| interface.status == "in-use").collect();
@@ -77,14 +90,14 @@ impl Instance {
     }
 
     /// The lowest prefix of the first interface that has any, so EC2's order of listing does not matter.
-    pub fn prefix(&self) -> Option<Cidr> {
+    fn prefix(&self) -> Option<Cidr> {
         self.attached_interfaces().into_iter().find_map(|interface| {
             let prefixes = interface.ipv6_prefix_set.item.iter().filter_map(|entry| entry.value.parse::<Cidr>().ok());
             prefixes.filter(|prefix| prefix.family() == Family::Ipv6).min()
         })
     }
 
-    pub fn addresses(&self, families: &[Family]) -> Vec<NodeAddress> {
+    fn addresses(&self, families: &[Family]) -> Vec<NodeAddress> {
         let interfaces = self.attached_interfaces();
         let internal = families.iter().flat_map(|family| {
             interfaces.iter().flat_map(move |interface| match family {

@@ -1,55 +1,39 @@
 //! Blocks that a cloud has already chosen. They are recorded with Adopt, and marked with their source.
 
-use cidrd::{AdoptRequest, Adopted, Allocation, Cidr, Family, Labels, ReleaseRequest, wire::listed};
+use cidrd::{AdoptRequest, Allocation, Cidr, Family, Labels, Reason, wire::listed};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::api::Patch;
 use serde_json::json;
 
-use super::{Source, source_of};
-use crate::{context::Context, node::Node, problem::Problem};
-
-/// Each cloud's client sets itself up on first use, so no credentials are sought for a cloud without Nodes.
-#[derive(Default)]
-pub struct Clouds {
-    #[cfg(feature = "gcp")]
-    gce: super::gce::Gce,
-    #[cfg(feature = "aws")]
-    aws: super::aws::Ec2,
-}
-
-impl Clouds {
-    pub fn forget_addresses(&self) {
-        #[cfg(feature = "aws")]
-        self.aws.forget_addresses();
-    }
-}
+use super::{
+    Source,
+    instance::{Instance, InstanceId},
+    source_of,
+};
+use crate::{
+    context::Context,
+    node::{Node, NodeObject},
+    problem::Problem,
+};
 
 /// The Node's blocks of those families that come from a cloud: all of them, or none.
-pub async fn blocks(context: &Context<'_>, node: &Node, families: &[Family]) -> Result<Vec<Cidr>, Problem> {
-    let mut blocks = Vec::new();
-    for cloud in [Source::Gce, Source::Aws] {
-        let wanted: Vec<_> =
-            families.iter().copied().filter(|&family| source_of(context.settings, node, family) == cloud).collect();
-        if wanted.is_empty() {
-            continue;
-        }
-        cloud.check_built().map_err(Problem::Refused)?;
-        if node.provider_id.is_empty() {
-            return Err(Problem::NotAvailable("waiting for the Node's providerID, which names its instance".into()));
-        }
-        blocks.extend(ask(context, node, cloud, &wanted).await?);
-    }
-    Ok(blocks)
+pub fn blocks(context: &Context<'_>, node: &Node, families: &[Family]) -> Result<Vec<Cidr>, Problem> {
+    let sources = families.iter().map(|&family| (family, source_of(context.settings, node, family)));
+    let from_cloud = sources.filter(|(_, source)| source.cloud().is_some());
+    from_cloud.map(|(family, cloud)| instance(context, node, cloud)?.block(family).map_err(Problem::Cloud)).collect()
 }
 
-#[cfg_attr(not(all(feature = "gcp", feature = "aws")), allow(unused_variables))]
-async fn ask(context: &Context<'_>, node: &Node, cloud: Source, families: &[Family]) -> Result<Vec<Cidr>, Problem> {
-    match cloud {
-        #[cfg(feature = "gcp")]
-        Source::Gce => context.clouds.gce.blocks(&context.settings.cloud, &node.provider_id, families).await,
-        #[cfg(feature = "aws")]
-        Source::Aws => Ok(vec![context.clouds.aws.prefix(&context.settings.cloud, &node.provider_id).await?]),
-        _ => Ok(Vec::new()),
+/// What the cloud has just said of the Node's instance.
+fn instance(context: &Context<'_>, node: &Node, cloud: Source) -> Result<Instance, Problem> {
+    cloud.check_built().map_err(Problem::Refused)?;
+    if node.provider_id.is_empty() {
+        return Err(Problem::NotAvailable("waiting for the Node's providerID, which names its instance".into()));
+    }
+    let parse = if cloud == Source::Gce { InstanceId::on_gce } else { InstanceId::on_aws };
+    let id = parse(&node.provider_id).map_err(Problem::Refused)?;
+    match context.cloud_answers.borrow().get(&node.name).filter(|answer| answer.id == id) {
+        Some(answer) => answer.instance.clone().map_err(Problem::Cloud),
+        None => Err(Problem::NeedsLookup(id)),
     }
 }
 
@@ -78,15 +62,14 @@ pub async fn record(
         AdoptRequest::new(context.owner(&node.name), blocks).space(&context.settings.space).uid(&node.uid);
     request.labels = labels(context, node, from_cloud.iter().copied());
     request.revision = granted.map(|granted| granted.revision);
-
-    // A dry run first, so that a Node which waits does not fill history with adoptions.
-    check_unheld(&context.server.clone().validate_only(true).adopt(request.clone()).await?)?;
-    let adopted = context.server.adopt(request).await?;
-    let verdict = check_unheld(&adopted);
-    if verdict.is_err() && context.nodes.borrow().blocks_in_use(&node.name).is_empty() {
-        context.server.release(ReleaseRequest::of(&adopted.allocation)).await?;
+    match context.adopt_unshared(request).await {
+        // A cloud can give a range to a new instance before the old one's Node is deleted.
+        Err(Problem::Server(error)) if error.reason() == Reason::BlockTaken => Err(Problem::Cloud(format!(
+            "the cloud's block overlaps one that {} holds; waiting for that to be released",
+            error.metadata("holder").filter(|holder| !holder.is_empty()).unwrap_or("an owner out of scope")
+        ))),
+        adopted => adopted,
     }
-    verdict.map(|()| adopted.allocation)
 }
 
 /// Whether a grant has yet to get a block that comes from a cloud.
@@ -96,44 +79,36 @@ pub fn is_lacking(context: &Context<'_>, node: &Node, held: &Allocation) -> bool
         && super::families(context, node).into_iter().filter(is_from_cloud).any(|family| held.block(family).is_none())
 }
 
-/// A cloud can give a range to a new instance before the old one's Node is deleted.
-fn check_unheld(adopted: &Adopted) -> Result<(), Problem> {
-    match adopted.conflicts.iter().find(|conflict| conflict.owner.is_empty() || conflict.owner.starts_with("node/")) {
-        Some(conflict) => Err(Problem::Cloud(format!(
-            "the cloud's block overlaps {}, which {} holds; waiting for that Node to be deleted",
-            conflict.cidr,
-            if conflict.owner.is_empty() { "someone out of scope" } else { &conflict.owner }
-        ))),
-        None => Ok(()),
-    }
-}
-
 /// What a cloud's own allocator writes to a Node's status. It is checked at every look, so a crash is made good.
-pub async fn update_status(context: &Context<'_>, node: &Node, was_just_assigned: bool) -> Result<(), Problem> {
+pub async fn update_status(context: &Context<'_>, node: &Node) -> Result<(), Problem> {
     let is_gces = |block: &Cidr| source_of(context.settings, node, block.family()) == Source::Gce;
     let of_gce: Vec<_> = node.blocks.iter().copied().filter(is_gces).collect();
     if !of_gce.is_empty() && !node.is_network_available {
-        if !was_just_assigned {
-            let routed = blocks(context, node, &Vec::from_iter(of_gce.iter().map(|block| block.family()))).await?;
-            if routed != of_gce {
-                let (routed, of_gce) = (listed(routed), listed(of_gce));
-                return Err(Problem::Refused(format!(
-                    "the Node has {of_gce}, but Compute Engine routes {routed} to it"
-                )));
-            }
+        let routed = blocks(context, node, &Vec::from_iter(of_gce.iter().map(|block| block.family())))?;
+        if routed != of_gce {
+            let (routed, of_gce) = (listed(routed), listed(of_gce));
+            return Err(Problem::Refused(format!("the Node has {of_gce}, but Compute Engine routes {routed} to it")));
         }
         let now = Time(Timestamp::now());
         let condition = json!({
             "type": "NetworkUnavailable", "status": "False", "reason": "RouteCreated",
             "message": "The pod range is routed by Compute Engine", "lastTransitionTime": now, "lastHeartbeatTime": now,
         });
-        context.cluster.patch_status(node, json!({"conditions": [condition]}), Patch::Strategic).await?;
+        // A strategic patch merges conditions by type.
+        let patch = json!({"metadata": {"uid": node.uid}, "status": {"conditions": [condition]}});
+        context.cluster.patch_status::<NodeObject>(&node.name, &Patch::Strategic(patch)).await?;
     }
-    #[cfg(feature = "aws")]
     if context.settings.cloud.aws_node_addresses && node.provider_id.starts_with("aws://") {
-        let addresses = context.clouds.aws.addresses(&context.settings.cloud, &node.provider_id).await?;
+        let known = context.cloud_addresses.borrow().get(&node.provider_id).cloned();
+        let addresses = match known {
+            Some(addresses) => addresses,
+            None => instance(context, node, Source::Aws)?.addresses.map_err(Problem::Cloud)?,
+        };
+        context.cloud_addresses.borrow_mut().insert(node.provider_id.clone(), addresses.clone());
         if node.reported_addresses != addresses {
-            context.cluster.patch_status(node, json!({"addresses": addresses}), Patch::Merge).await?;
+            // A merge patch replaces a list, and so keeps its order.
+            let patch = json!({"metadata": {"uid": node.uid}, "status": {"addresses": addresses}});
+            context.cluster.patch_status::<NodeObject>(&node.name, &Patch::Merge(patch)).await?;
             tracing::info!(node = node.name, "wrote the Node's addresses");
         }
     }

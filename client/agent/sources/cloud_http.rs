@@ -3,18 +3,25 @@
 use std::{
     cell::{OnceCell, RefCell},
     error::Error,
+    pin::pin,
     time::Duration,
 };
 
 use reqwest::{Client, RequestBuilder, StatusCode};
-use tokio::time::Instant;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 pub const DEADLINE: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How many requests may be in flight, not counting those that have taken longer than `SLOW`.
+const CONCURRENCY: usize = 32;
+const SLOW: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
 pub struct CloudHttp {
+    permits: Semaphore,
     client: OnceCell<Client>,
     pause: RefCell<Option<Pause>>,
 }
@@ -25,8 +32,14 @@ struct Pause {
     why: String,
 }
 
+impl Default for CloudHttp {
+    fn default() -> Self {
+        Self { permits: Semaphore::new(CONCURRENCY), client: OnceCell::new(), pause: RefCell::default() }
+    }
+}
+
 impl CloudHttp {
-    /// Fails at once during a pause, so that the Nodes of other sources are not held up.
+    /// Fails during a pause, with the reason for it.
     pub fn client(&self) -> Result<&Client, String> {
         if let Some(pause) = self.pause.borrow().as_ref().filter(|pause| Instant::now() < pause.until) {
             return Err(pause.why.clone());
@@ -39,12 +52,27 @@ impl CloudHttp {
     }
 
     pub async fn send(&self, api: &str, request: RequestBuilder) -> Result<(StatusCode, String), String> {
-        let exchange = async {
+        let permit = self.permits.acquire().await;
+        // A pause may have begun while this request waited.
+        self.client()?;
+        let mut exchange = pin!(async {
             let reply = request.send().await?;
             Ok::<_, reqwest::Error>((reply.status(), reply.text().await?))
+        });
+        let early = timeout(SLOW, &mut exchange).await;
+        drop(permit);
+        let outcome = match early {
+            Ok(outcome) => outcome,
+            Err(_) => exchange.await,
         };
-        let (status, body) =
-            exchange.await.map_err(|error| self.back_off(format!("cannot reach {api}: {}", root_cause(&error))))?;
+        let (status, body) = outcome.map_err(|error| {
+            if error.is_timeout() {
+                // It may hang for this instance alone, so other requests go on.
+                format!("{api} did not answer within {DEADLINE:?}")
+            } else {
+                self.back_off(format!("cannot reach {api}: {}", root_cause(&error)))
+            }
+        })?;
         if status.is_success() {
             self.pause.borrow_mut().take_if(|pause| pause.until <= Instant::now());
         }

@@ -2,13 +2,16 @@
 
 use std::{cell::RefCell, net::IpAddr};
 
-use cidrd::{Cidr, Family, wire::excerpt};
+use cidrd::{Cidr, Family};
 use google_cloud_auth::credentials::{Builder, CacheableResource, Credentials};
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 
-use super::cloud_http::{CloudHttp, DEADLINE, root_cause};
-use crate::{flags::CloudFlags, problem::Problem};
+use super::{
+    cloud_http::{CloudHttp, DEADLINE, root_cause},
+    instance::Instance,
+};
+use crate::flags::CloudFlags;
 
 const SCOPE: &str = "https://www.googleapis.com/auth/compute.readonly";
 const IPV6_BLOCK: u8 = 112;
@@ -21,7 +24,7 @@ pub struct Gce {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Instance {
+struct Reply {
     network_interfaces: Vec<Interface>,
 }
 
@@ -48,26 +51,21 @@ struct AccessConfig {
 }
 
 impl Gce {
-    pub async fn blocks(
-        &self,
-        flags: &CloudFlags,
-        provider_id: &str,
-        families: &[Family],
-    ) -> Result<Vec<Cidr>, Problem> {
-        let malformed =
-            || Problem::Refused(format!("providerID {:?} is not gce://PROJECT/ZONE/NAME", excerpt(provider_id)));
-        let path = instance_path(provider_id).ok_or_else(malformed)?;
-        let interfaces = self.instance(flags, &path).await.map_err(Problem::Cloud)?.network_interfaces;
+    pub async fn describe(&self, flags: &CloudFlags, path: &str) -> Result<Instance, String> {
+        let interfaces = self.get(flags, path).await?.network_interfaces;
         let primary = interfaces.iter().find(|interface| interface.name == "nic0").or(interfaces.first());
-        let block = |&family| {
-            let what = if family == Family::Ipv4 { "IPv4 alias range" } else { "IPv6 range" };
-            let missing = || Problem::Cloud(format!("instance {path} has no {what} on its primary interface"));
+        let block = |family, what| {
+            let missing = || format!("instance {path} has no {what} on its primary interface");
             primary.and_then(|interface| interface.block(family)).ok_or_else(missing)
         };
-        families.iter().map(block).collect()
+        Ok(Instance {
+            ipv4_block: block(Family::Ipv4, "IPv4 alias range"),
+            ipv6_block: block(Family::Ipv6, "IPv6 range"),
+            addresses: Err("the agent reads no addresses from Compute Engine".into()),
+        })
     }
 
-    async fn instance(&self, flags: &CloudFlags, path: &str) -> Result<Instance, String> {
+    async fn get(&self, flags: &CloudFlags, path: &str) -> Result<Reply, String> {
         let url = format!(
             "{}/compute/v1/{path}?fields=networkInterfaces",
             flags.gce_endpoint.to_string().trim_end_matches('/')
@@ -129,15 +127,4 @@ impl Interface {
         };
         block.filter(|block| block.family() == family)
     }
-}
-
-/// A Node writes its own provider ID, so nothing in it may change the meaning of the URL.
-fn instance_path(provider_id: &str) -> Option<String> {
-    let [project, zone, name] = provider_id.strip_prefix("gce://")?.split('/').collect::<Vec<_>>().try_into().ok()?;
-    // A Node may be named by its instance's DNS name.
-    let name = name.split('.').next()?;
-    let is_plain = |part: &str| {
-        part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.:".contains(c))
-    };
-    [project, zone, name].into_iter().all(is_plain).then(|| format!("projects/{project}/zones/{zone}/instances/{name}"))
 }

@@ -8,30 +8,16 @@ use std::net::{IpAddr, Ipv6Addr};
 use cidrd::{Allocation, BlockRequest, Cidr, Family, Management, Pool, PoolSpec, Reason};
 
 use super::{Source, source_of};
-use crate::{context::Context, node::Node, problem::Problem, settings::Settings};
+use crate::{
+    context::Context,
+    host::annotation::{KEY as ANNOTATION, parse},
+    node::Node,
+    problem::Problem,
+    settings::Settings,
+};
 
-pub const ANNOTATION: &str = "cidrd.io/host-prefixes";
 /// On a pool, with the prefix as it was published.
 const POOL_LABEL: &str = "cidrd.io/host-prefix";
-pub const MOST_ENTRIES: usize = 64;
-
-/// The `address/length` entries of the annotation. None means that the host has no prefix.
-pub fn parse(text: &str) -> Result<Vec<(IpAddr, Cidr)>, String> {
-    let entries: Vec<_> = text.split(',').filter(|entry| !entry.trim().is_empty()).take(MOST_ENTRIES + 1).collect();
-    if entries.len() > MOST_ENTRIES {
-        return Err(format!("it has more than {MOST_ENTRIES} entries"));
-    }
-    let parse_entry = |entry: &str| match Cidr::parse_interface(entry).map_err(|error| error.to_string())? {
-        (IpAddr::V6(address), _)
-            if address.is_multicast() || address.is_unicast_link_local() || address.segments()[0] == 0 =>
-        {
-            Err(format!("{address} is not a routable address"))
-        }
-        (IpAddr::V4(address), _) => Err(format!("{address} is not an IPv6 address")),
-        parsed => Ok(parsed),
-    };
-    entries.into_iter().map(parse_entry).collect()
-}
 
 /// A range to draw from, and the size of its blocks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -157,7 +143,12 @@ async fn ensure_pool(context: &Context<'_>, Split { range, length, prefix }: Spl
     spec.labels.insert(POOL_LABEL, prefix.to_string());
     spec.management = Some(Management::by(&context.cluster_id));
     match context.server.create_pool(spec).await {
-        Ok(_) => tracing::info!(pool = name, %range, "created a pool for a host's prefix"),
+        Ok(_) => {
+            tracing::info!(pool = name, %range, "created a pool for a host's prefix");
+            if let Some(size) = settings.mask_sizes.get(&Family::Ipv6).filter(|&&size| size != length) {
+                tracing::warn!(pool = name, "its blocks are /{length}, since a /{size} cannot split {prefix}");
+            }
+        }
         Err(error) if error.reason() == Reason::PoolExists => return Err(Problem::Outdated),
         Err(error) if error.reason() == Reason::PoolOverlap => {
             let other = error.metadata("pool").unwrap_or_default();
@@ -245,16 +236,5 @@ mod tests {
         assert_eq!(split("2001:db8:0:7::1/56", Some(64)).unwrap(), "2001:db8::/56 into /64");
         assert_eq!(split("2001:db8::1/64", Some(64)).unwrap(), "2001:db8::/64 into /80");
         assert_eq!(split("2001:db8::1/96", Some(80)).unwrap(), "2001:db8::/96 into /112");
-    }
-
-    #[test]
-    fn an_annotation_is_read_as_typed_or_refused_with_the_cause() {
-        assert_eq!(parse(" 2001:DB8::1/64 ,\n2001:db8:1::1/64,\n").unwrap().len(), 2);
-        assert_eq!(parse(" "), Ok(Vec::new()));
-        for (text, cause) in
-            [("2001:db8::1", "no prefix length"), ("fe80::1/64", "not a routable"), ("10.0.0.1/8", "not an IPv6")]
-        {
-            assert!(parse(text).unwrap_err().contains(cause), "{text}");
-        }
     }
 }

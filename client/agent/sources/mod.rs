@@ -3,6 +3,8 @@
 #[cfg(feature = "aws")]
 mod aws;
 #[cfg(feature = "aws")]
+mod aws_endpoint;
+#[cfg(feature = "aws")]
 mod aws_instance;
 pub mod cloud;
 #[cfg(feature = "cloud")]
@@ -10,7 +12,9 @@ mod cloud_http;
 #[cfg(feature = "gcp")]
 mod gce;
 pub mod host_prefix;
-mod pins;
+pub mod instance;
+pub mod lookups;
+pub mod pins;
 
 use cidrd::{AllocateRequest, Allocation, BlockRequest, Cidr, Family, PoolKind};
 
@@ -113,7 +117,7 @@ pub async fn grant(context: &Context<'_>, node: &Node) -> Result<Allocation, Pro
 
     let families = wanted_families(context, node, &request)?;
     pins.check_families(|family| families.contains(&family) && source_of(settings, node, family).cloud().is_none())?;
-    let from_cloud = cloud::blocks(context, node, &families).await?;
+    let from_cloud = cloud::blocks(context, node, &families)?;
     for &family in &families {
         let from_host = match source_of(settings, node, family) {
             Source::Gce | Source::Aws => continue,

@@ -2,7 +2,8 @@
 
 use cidrd::{BlockRequest, Cidr, Family, PoolKind, wire::excerpt};
 
-use crate::{context::Context, node::Node, problem::Problem};
+use super::{Source, source_of};
+use crate::{context::Context, host::annotation, node::Node, problem::Problem, settings::Settings};
 
 const POOL: &str = "cidrd.io/pool";
 const BLOCKS: &str = "cidrd.io/pod-cidrs";
@@ -65,6 +66,39 @@ impl Pins {
         request.cidr = self.blocks.iter().copied().find(|block| block.family() == family);
         request.prefix_length = size.or(request.prefix_length.filter(|_| request.cidr.is_none()));
     }
+}
+
+/// Says which of the Node's annotations have no effect, and why.
+pub fn ignored_annotations(settings: &Settings, node: &Node, held: Option<&cidrd::Allocation>) -> Vec<String> {
+    let why_ignored = |key: &str, value: &str| {
+        let size = SIZES.iter().find(|(_, of)| *of == key).map(|&(family, _)| family);
+        if key == annotation::KEY {
+            let is_used = source_of(settings, node, Family::Ipv6) == Source::HostPrefix || settings.by_provider;
+            return match annotation::parse(value) {
+                Ok(_) if is_used => None,
+                Ok(_) => Some("the agent runs without --ipv6-source=host-prefix".into()),
+                Err(why) => held.map(|_| why),
+            };
+        }
+        if key != POOL && key != BLOCKS && size.is_none() {
+            return Some("the agent knows no such annotation".into());
+        }
+        if !settings.allow_pinning {
+            return Some("the agent runs without --allow-pinning".into());
+        }
+        let held = held?;
+        let is_met = match size {
+            Some(family) => held
+                .block(family)
+                .is_some_and(|it| value.trim_start_matches('/').parse() == Ok(it.cidr.prefix_length())),
+            None if key == POOL => held.blocks.iter().any(|block| block.pool.as_deref() == Some(value)),
+            None => value.split(',').all(|text| text.parse().is_ok_and(|block: Cidr| node.blocks.contains(&block))),
+        };
+        let blocks = cidrd::wire::listed(&node.blocks);
+        (!is_met).then(|| format!("it says {:?}, but the Node has {blocks}, which cannot change", excerpt(value)))
+    };
+    let given = node.annotations.iter().filter(|(_, value)| !value.trim().is_empty());
+    given.filter_map(|(key, value)| Some(format!("{key} has no effect: {}", why_ignored(key, value.trim())?))).collect()
 }
 
 fn malformed(key: &str, problem: impl std::fmt::Display) -> Problem {

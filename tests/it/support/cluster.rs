@@ -70,6 +70,16 @@ impl Cluster {
         write_kubeconfig(&self.folder, url, token)
     }
 
+    /// The administrator's kubeconfig with another user, and with these keys of the cluster changed.
+    pub fn kubeconfig_with(&self, cluster: &Value, user: &Value) -> PathBuf {
+        let path = self.kubeconfig_for(&format!("https://{}", self.address), "");
+        let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        config["clusters"][0]["cluster"].as_object_mut().unwrap().extend(cluster.as_object().unwrap().clone());
+        config["users"][0]["user"] = user.clone();
+        fs::write(&path, config.to_string()).unwrap();
+        path
+    }
+
     pub fn agent_command(&self, server: &Server, flags: &str) -> Command {
         let mut command = words(AGENT, flags);
         command.env("KUBECONFIG", &self.kubeconfig).env("CIDRD_SERVER", server.url());

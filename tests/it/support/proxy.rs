@@ -10,7 +10,11 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpListener, sync::oneshot};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+    sync::{oneshot, watch},
+};
 
 use super::{PATIENCE, Process, Server, cluster::Cluster};
 
@@ -21,6 +25,8 @@ pub enum Fate {
     LoseRequest,
     /// The API server acts on it, and the connection breaks.
     LoseReply,
+    /// The API server never sees it, and the caller gets this HTTP status.
+    Refuse(u16),
 }
 
 #[derive(Default)]
@@ -112,7 +118,86 @@ async fn forward(
     if fate == Fate::LoseRequest {
         return Err("lost".into());
     }
+    if let Fate::Refuse(code) = fate {
+        let status = serde_json::json!({"kind": "Status", "status": "Failure", "code": code, "message": "refused"});
+        return Ok(Response::builder().status(code).body(status.to_string().into_bytes().into())?);
+    }
     head.headers.remove("authorization");
     let reply = client.send(Request::from_parts(head, body.to_vec().into())).await?;
     if fate == Fate::LoseReply { Err("lost".into()) } else { Ok(reply) }
+}
+
+/// What a client says to a [`Relay`] before its own traffic.
+#[derive(Clone, Copy)]
+pub enum Handshake {
+    None,
+    HttpConnect,
+    Socks5,
+}
+
+/// Carries TCP connections to one address, whichever the client asks for.
+pub struct Relay {
+    pub address: String,
+    is_cut: watch::Sender<bool>,
+    connections: Arc<Mutex<usize>>,
+}
+
+impl Relay {
+    pub async fn start(handshake: Handshake, to: &str) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let relay = Self { address, is_cut: watch::Sender::new(false), connections: Arc::default() };
+        let (to, is_cut, connections) = (to.to_owned(), relay.is_cut.subscribe(), relay.connections.clone());
+        tokio::spawn(async move {
+            while let Ok((mut client, _)) = listener.accept().await {
+                *connections.lock().unwrap() += 1;
+                let (to, mut is_cut) = (to.clone(), is_cut.clone());
+                tokio::spawn(async move {
+                    handshake.accept(&mut client).await?;
+                    let mut server = TcpStream::connect(to).await?;
+                    tokio::select! {
+                        biased;
+                        _ = is_cut.wait_for(|&is_cut| is_cut) => {}
+                        copied = copy_bidirectional(&mut client, &mut server) => return copied.map(drop),
+                    }
+                    std::future::pending().await
+                });
+            }
+        });
+        relay
+    }
+
+    /// While it is cut, every connection goes silent for good, and stays open.
+    pub fn set_cut(&self, is_cut: bool) {
+        self.is_cut.send_replace(is_cut);
+    }
+
+    pub fn connections(&self) -> usize {
+        *self.connections.lock().unwrap()
+    }
+}
+
+impl Handshake {
+    async fn accept(self, client: &mut TcpStream) -> std::io::Result<()> {
+        match self {
+            Self::None => Ok(()),
+            Self::HttpConnect => {
+                let mut head = Vec::new();
+                while !head.ends_with(b"\r\n\r\n") {
+                    head.push(client.read_u8().await?);
+                }
+                assert!(head.starts_with(b"CONNECT "));
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await
+            }
+            Self::Socks5 => {
+                // Version 5 with one method, and then a request for an IPv4 address and a port.
+                client.read_exact(&mut [0; 3]).await?;
+                client.write_all(&[5, 0]).await?;
+                let mut request = [0; 10];
+                client.read_exact(&mut request).await?;
+                assert_eq!(request[..4], [5, 1, 0, 1]);
+                client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).await
+            }
+        }
+    }
 }

@@ -1,4 +1,6 @@
-//! Which Node to look at next. A name is never handed out twice at once, and a change to it is never missed.
+//! A work queue of objects' names. A name is never handed out twice at once, and a change to it is never missed.
+//!
+//! Each name from `start_next` must be handed back through `done`, `suspend`, `retry` or `park`.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque, hash_map::Entry},
@@ -14,19 +16,19 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 #[derive(Default)]
 pub struct Queue {
     ready: VecDeque<String>,
-    /// For when nothing else is ready. A name stays here when it is added in earnest, and is then skipped.
-    routine: VecDeque<String>,
+    /// For when nothing else is ready. A name that moves to `ready` stays here too, and is skipped.
+    low_priority: VecDeque<String>,
     states: HashMap<String, State>,
     failures: HashMap<String, u32>,
     retries: DelayQueue<String>,
     retrying: HashSet<String>,
-    /// By what they wait for. One freed block wakes one of each group, and not thousands.
+    /// Grouped by what they wait for, so that one freed block wakes one of each group and not thousands.
     parked: BTreeMap<String, VecDeque<String>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    Routine,
+    LowPriority,
     Ready,
     Running,
     /// Changed while it was running.
@@ -39,23 +41,24 @@ impl Queue {
         match self.states.get_mut(&name) {
             Some(State::Ready | State::RunAgain) => {}
             Some(state @ State::Running) => *state = State::RunAgain,
-            Some(State::Routine | State::Parked) | None => {
+            Some(State::LowPriority | State::Parked) | None => {
                 self.states.insert(name.clone(), State::Ready);
                 self.ready.push_back(name);
             }
         }
     }
 
-    pub fn add_routine(&mut self, name: String) {
+    pub fn add_low_priority(&mut self, name: String) {
         if let Entry::Vacant(state) = self.states.entry(name.clone()) {
-            state.insert(State::Routine);
-            self.routine.push_back(name);
+            state.insert(State::LowPriority);
+            self.low_priority.push_back(name);
         }
     }
 
     pub fn start_next(&mut self) -> Option<String> {
-        let is_routine = |name: &String| self.states.get(name) == Some(&State::Routine);
-        let name = self.ready.pop_front().or_else(|| iter::from_fn(|| self.routine.pop_front()).find(is_routine))?;
+        let is_waiting = |name: &String| self.states.get(name) == Some(&State::LowPriority);
+        let name =
+            self.ready.pop_front().or_else(|| iter::from_fn(|| self.low_priority.pop_front()).find(is_waiting))?;
         self.states.insert(name.clone(), State::Running);
         Some(name)
     }
@@ -65,6 +68,12 @@ impl Queue {
         self.finish(&name);
     }
 
+    /// For a name that the caller will add again when some outside work ends. Its backoff is kept.
+    pub fn suspend(&mut self, name: &str) {
+        self.finish(name);
+    }
+
+    /// Adds the name again after a pause, which doubles with each failure in a row.
     pub fn retry(&mut self, name: String, first_backoff: Duration) {
         let failures = self.failures.entry(name.clone()).or_default();
         let backoff = first_backoff.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_BACKOFF);
@@ -74,6 +83,7 @@ impl Queue {
         }
     }
 
+    /// Sets the name aside until it is added again, or `wake` reaches it.
     pub fn park(&mut self, name: String, wanted: String) {
         self.failures.remove(&name);
         if !self.finish(&name) {
@@ -82,11 +92,11 @@ impl Queue {
         }
     }
 
-    /// Wakes up to `count` Nodes of each group, those that have waited longest first.
+    /// Wakes up to `count` names of each group, those that have waited longest first.
     pub fn wake(&mut self, count: usize) {
         let mut woken = Vec::new();
         for group in self.parked.values_mut() {
-            // A name stays in its group when a change to the Node takes it out of the parked state.
+            // A name stays in its group when `add` takes it out of the parked state.
             let still_parked =
                 iter::from_fn(|| group.pop_front()).filter(|name| self.states.get(name) == Some(&State::Parked));
             woken.extend(still_parked.take(count));
@@ -130,9 +140,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn routine_looks_wait_for_all_others() {
+    async fn names_of_low_priority_wait_for_all_others() {
         let mut queue = Queue::default();
-        ["a", "b"].into_iter().for_each(|name| queue.add_routine(name.into()));
+        ["a", "b"].into_iter().for_each(|name| queue.add_low_priority(name.into()));
         ["new", "b"].into_iter().for_each(|name| queue.add(name.into()));
         assert_eq!(Vec::from_iter(iter::from_fn(|| queue.start_next())), ["new", "b", "a"]);
     }

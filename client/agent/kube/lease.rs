@@ -1,6 +1,6 @@
 //! Leader election on a Lease. Every write carries the `resourceVersion` that was read.
 
-use std::{cell::RefCell, time::Duration};
+use std::time::Duration;
 
 use anyhow::ensure;
 use k8s_openapi::{
@@ -9,22 +9,22 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Api, api::PostParams};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use crate::{
-    cluster::{Cluster, explain, http_status},
+use super::{
+    backoff::Backoff,
+    cluster::{ApiError, Cluster, DEADLINE},
     flags::ElectionFlags,
-    waiting::Waiting,
+    readiness::Readiness,
 };
 
 pub struct Election<'a> {
     flags: &'a ElectionFlags,
-    url: &'a str,
-    leases: Api<Lease>,
+    cluster: &'a Cluster,
     identity: String,
     /// The Lease as last read, and since when by our own clock. Other hosts' clocks are not trusted.
-    observed: RefCell<(LeaseSpec, Instant)>,
+    observed: (LeaseSpec, Instant),
 }
 
 impl<'a> Election<'a> {
@@ -37,20 +37,19 @@ impl<'a> Election<'a> {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         Ok(Self {
             flags,
-            url: &cluster.url,
-            leases: Api::namespaced(cluster.client.clone(), &flags.leader_elect_resource_namespace),
+            cluster,
             identity: format!("{}_{}", host.trim(), uuid::Uuid::new_v4()),
-            observed: (LeaseSpec::default(), Instant::now()).into(),
+            observed: (LeaseSpec::default(), Instant::now()),
         })
     }
 
     /// Runs `work` whenever this agent leads, from the start each time, until it returns.
-    pub async fn while_leading<T, F: Future<Output = T>>(&self, work: impl Fn() -> F) -> T {
+    pub async fn while_leading<T, F: Future<Output = T>>(&mut self, readiness: &Readiness, work: impl Fn() -> F) -> T {
         if !self.flags.leader_elect {
             return work().await;
         }
         loop {
-            self.acquire().await;
+            self.acquire(readiness).await;
             info!(identity = self.identity, "leading");
             tokio::select! {
                 outcome = work() => return outcome,
@@ -62,9 +61,9 @@ impl<'a> Election<'a> {
     /// Lets a successor start at once. If that fails, it waits for the Lease to run out.
     pub async fn resign(&self) {
         let release = async {
-            let mut lease = self.leases.get(&self.flags.leader_elect_resource_name).await?;
+            let mut lease = self.leases().get(&self.flags.leader_elect_resource_name).await?;
             if lease.spec.get_or_insert_default().holder_identity.take().as_ref() == Some(&self.identity) {
-                self.leases.replace(&self.flags.leader_elect_resource_name, &PostParams::default(), &lease).await?;
+                self.leases().replace(&self.flags.leader_elect_resource_name, &PostParams::default(), &lease).await?;
             }
             Ok::<_, kube::Error>(())
         };
@@ -73,16 +72,18 @@ impl<'a> Election<'a> {
         }
     }
 
-    async fn acquire(&self) {
-        let mut waiting = Waiting::for_(format!("the API server at {}", self.url));
+    /// An agent that stands by is ready, as long as it can read the Lease.
+    async fn acquire(&mut self, readiness: &Readiness) {
+        let mut backoff = Backoff::waiting_for(format!("the API server at {}", self.cluster.url()));
+        let mut is_standing_by = readiness.add_check();
         let mut announced = None;
         loop {
-            match timeout(self.flags.leader_elect_renew_deadline, self.try_to_hold()).await {
-                Ok(Ok(true)) => return waiting.succeeded(),
-                Ok(Ok(false)) => {
-                    crate::metrics::METRICS.stand_by();
-                    waiting.succeeded();
-                    let leader = self.observed.borrow().0.holder_identity.clone();
+            match self.try_within(self.flags.leader_elect_renew_deadline).await {
+                Ok(true) => return backoff.succeeded(),
+                Ok(false) => {
+                    is_standing_by.set(true);
+                    backoff.succeeded();
+                    let leader = self.observed.0.holder_identity.clone();
                     if announced != leader {
                         info!(leader, "waiting for the Lease, which another agent holds");
                         announced = leader;
@@ -90,41 +91,52 @@ impl<'a> Election<'a> {
                     sleep(self.flags.leader_elect_retry_period).await;
                 }
                 // Another agent got there first.
-                Ok(Err(error)) if http_status(&error) == Some(409) => sleep(self.flags.leader_elect_retry_period).await,
-                Ok(Err(error)) => waiting.failed(explain(&error)).await,
-                Err(elapsed) => waiting.failed(elapsed).await,
+                Err(error) if error.http_status() == Some(409) => sleep(self.flags.leader_elect_retry_period).await,
+                Err(error) => {
+                    is_standing_by.set(false);
+                    backoff.failed(error).await;
+                }
             }
         }
     }
 
-    async fn renew_until_lost(&self) {
+    async fn renew_until_lost(&mut self) {
         let mut renewed = Instant::now();
         loop {
             sleep(self.flags.leader_elect_retry_period).await;
             let (started, deadline) = (Instant::now(), renewed + self.flags.leader_elect_renew_deadline);
-            match timeout_at(deadline, self.try_to_hold()).await {
-                Ok(Ok(true)) => renewed = started,
-                Ok(Err(error)) if started < deadline => warn!("cannot renew the Lease: {}", explain(&error)),
+            match self.try_within(deadline.saturating_duration_since(started)).await {
+                Ok(true) => renewed = started,
+                Err(error) if Instant::now() < deadline => warn!("cannot renew the Lease: {error}"),
                 _ => return,
             }
         }
     }
 
+    fn leases(&self) -> Api<Lease> {
+        Api::namespaced(self.cluster.client(), &self.flags.leader_elect_resource_namespace)
+    }
+
+    async fn try_within(&mut self, deadline: Duration) -> Result<bool, ApiError> {
+        let cluster = self.cluster;
+        cluster.request_now(deadline.min(DEADLINE), self.try_to_hold()).await
+    }
+
     /// Takes or renews the Lease, unless another agent holds it.
-    async fn try_to_hold(&self) -> kube::Result<bool> {
+    async fn try_to_hold(&mut self) -> kube::Result<bool> {
         let name = &self.flags.leader_elect_resource_name;
-        let found = self.leases.get_opt(name).await?;
+        let found = self.leases().get_opt(name).await?;
         let mut lease = found.clone().unwrap_or_default();
         lease.metadata.name = Some(name.clone());
         let spec = lease.spec.get_or_insert_default();
-        if self.observed.borrow().0 != *spec {
-            self.observed.replace((spec.clone(), Instant::now()));
+        if self.observed.0 != *spec {
+            self.observed = (spec.clone(), Instant::now());
         }
         let now = Some(MicroTime(Timestamp::now()));
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             let term = Duration::from_secs(spec.lease_duration_seconds.unwrap_or(0).unsigned_abs().into());
             if spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty())
-                && self.observed.borrow().1.elapsed() < term
+                && self.observed.1.elapsed() < term
             {
                 return Ok(false);
             }
@@ -135,8 +147,8 @@ impl<'a> Election<'a> {
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(self.flags.leader_elect_lease_duration.as_secs_f64().ceil() as i32);
         match found {
-            Some(_) => self.leases.replace(name, &PostParams::default(), &lease).await,
-            None => self.leases.create(&PostParams::default(), &lease).await,
+            Some(_) => self.leases().replace(name, &PostParams::default(), &lease).await,
+            None => self.leases().create(&PostParams::default(), &lease).await,
         }
         .map(|_| true)
     }

@@ -1,4 +1,4 @@
-//! Waiting for something that is away, without filling the log.
+//! Pauses between tries to reach something that is down, and logs why without filling the log.
 
 use std::{fmt::Display, time::Duration};
 
@@ -6,27 +6,33 @@ use tokio::time::{Instant, sleep};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-const REMIND_AFTER: Duration = Duration::from_secs(30);
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
-pub struct Waiting {
+pub struct Backoff {
     what: String,
     pause: Duration,
     logged: Option<Instant>,
 }
 
-impl Waiting {
-    pub fn for_(what: impl Into<String>) -> Self {
+impl Backoff {
+    pub fn waiting_for(what: impl Into<String>) -> Self {
         Self { what: what.into(), pause: FIRST_PAUSE, logged: None }
     }
 
-    /// Says what is being waited for and why, and pauses: longer each time.
-    pub async fn failed(&mut self, error: impl Display) {
-        if self.logged.is_none_or(|logged| logged.elapsed() > REMIND_AFTER) {
+    /// Logs a failure, and returns how long to pause: longer each time.
+    pub fn pause_after(&mut self, error: impl Display) -> Duration {
+        if self.logged.is_none_or(|logged| logged.elapsed() > LOG_INTERVAL) {
             tracing::warn!("waiting for {}: {error}", self.what);
             self.logged = Some(Instant::now());
         }
-        sleep(self.pause).await;
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        let pause = self.pause;
+        self.pause = (pause * 2).min(LONGEST_PAUSE);
+        pause
+    }
+
+    /// Logs a failure, and pauses.
+    pub async fn failed(&mut self, error: impl Display) {
+        sleep(self.pause_after(error)).await;
     }
 
     pub fn succeeded(&mut self) {
@@ -37,7 +43,7 @@ impl Waiting {
     }
 
     /// Tries until it works.
-    pub async fn until<T, E: Display>(mut self, mut attempt: impl AsyncFnMut() -> Result<T, E>) -> T {
+    pub async fn retry<T, E: Display>(mut self, mut attempt: impl AsyncFnMut() -> Result<T, E>) -> T {
         loop {
             match attempt().await {
                 Ok(value) => {

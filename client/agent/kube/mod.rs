@@ -1,0 +1,13 @@
+//! What every Kubernetes controller needs, whatever it controls: a connection to the API server, watches, a work
+//! queue, events, leader election and readiness.
+
+pub mod backoff;
+pub mod cidrs;
+pub mod cluster;
+mod config;
+pub mod events;
+pub mod flags;
+pub mod lease;
+pub mod queue;
+pub mod readiness;
+pub mod watch;

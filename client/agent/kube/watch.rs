@@ -1,0 +1,158 @@
+//! Lists the objects of a kind and follows their changes, through any failure.
+//!
+//! kube's own watcher restarts a silent watch without saying so, and never says that a watch has resumed. Readiness
+//! needs to know both.
+
+use std::time::Duration;
+
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, LocalBoxStream},
+};
+use kube::{
+    ResourceExt,
+    api::{WatchEvent, WatchParams},
+};
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    backoff::Backoff,
+    cluster::{ApiError, Cluster, DEADLINE, Object},
+    readiness::{Check, Readiness},
+};
+
+/// The API server is asked to end each watch after this long. So a connection that is silent for all of `DEADLINE`
+/// is dead, even in a cluster where nothing changes.
+const WATCH_SECONDS: u32 = DEADLINE.as_secs() as u32 - 5;
+/// The least time between two watches, in case something ends each one at once.
+const RESTART_INTERVAL: Duration = Duration::from_millis(250);
+/// How often to try again an optional API that the cluster does not offer.
+const OPTIONAL_API_INTERVAL: Duration = Duration::from_secs(300);
+
+pub enum Change<K> {
+    /// Every object that there is. It comes first, and again whenever changes may have been missed.
+    Listed(Vec<K>),
+    /// An object was created or changed.
+    Applied(K),
+    Deleted(K),
+    /// What is known may be out of date, until `Reconnected` or `Listed`.
+    Disconnected,
+    Reconnected,
+    /// The API server answered 403 or 404 for an optional API.
+    NotOffered(ApiError),
+}
+
+pub struct Watch<'a, K> {
+    cluster: &'a Cluster,
+    fields: Option<String>,
+    is_optional: bool,
+    is_connected: Check,
+    backoff: Backoff,
+    /// Where to resume, or `None` if a list must come first.
+    version: Option<String>,
+    events: Option<LocalBoxStream<'static, kube::Result<WatchEvent<K>>>>,
+    not_before: Instant,
+}
+
+impl<'a, K: Object> Watch<'a, K> {
+    /// The program is not ready while this watch is disconnected.
+    pub fn new(cluster: &'a Cluster, readiness: &Readiness) -> Self {
+        Self {
+            cluster,
+            fields: None,
+            is_optional: false,
+            is_connected: readiness.add_check(),
+            backoff: Backoff::waiting_for(format!("{}s from the API server at {}", K::kind(&()), cluster.url())),
+            version: None,
+            events: None,
+            not_before: Instant::now(),
+        }
+    }
+
+    /// Watches only the object of this name.
+    pub fn named(self, name: &str) -> Self {
+        Self { fields: Some(format!("metadata.name={name}")), ..self }
+    }
+
+    /// Reports a 403 or 404 as [`Change::NotOffered`], and stays ready.
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// The stream never ends. Poll it all the time, or a dead connection goes unnoticed.
+    pub fn start(self) -> LocalBoxStream<'a, Change<K>> {
+        stream::unfold(self, async |mut watch| Some((watch.next().await, watch))).boxed_local()
+    }
+
+    async fn next(&mut self) -> Change<K> {
+        loop {
+            let error = match self.step().await {
+                Ok(Some(change)) => return change,
+                Ok(None) => continue,
+                Err(error) => error,
+            };
+            self.events = None;
+            match error.http_status() {
+                Some(403 | 404) if self.is_optional => {
+                    (self.version, self.not_before) = (None, Instant::now() + OPTIONAL_API_INTERVAL);
+                    self.is_connected.set(true);
+                    return Change::NotOffered(error);
+                }
+                _ if self.version.is_some() && calls_for_a_list(&error) => self.version = None,
+                _ => {
+                    self.not_before = Instant::now() + self.backoff.pause_after(error);
+                    if self.is_connected.passes() {
+                        self.is_connected.set(false);
+                        return Change::Disconnected;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lists, starts a watch, or reads one event, whichever is due.
+    async fn step(&mut self) -> Result<Option<Change<K>>, ApiError> {
+        let Some(events) = &mut self.events else {
+            sleep_until(self.not_before).await;
+            let change = self.connect().await?;
+            self.is_connected.set(true);
+            return Ok(change);
+        };
+        let (version, change) = match self.cluster.request_now(DEADLINE, events.try_next()).await? {
+            Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => {
+                (object.resource_version(), Some(Change::Applied(object)))
+            }
+            Some(WatchEvent::Deleted(object)) => (object.resource_version(), Some(Change::Deleted(object))),
+            Some(WatchEvent::Bookmark(bookmark)) => (Some(bookmark.metadata.resource_version), None),
+            Some(WatchEvent::Error(status)) => return Err(ApiError::Refused(status)),
+            None => {
+                self.events = None;
+                return Ok(None);
+            }
+        };
+        self.version = version;
+        Ok(change)
+    }
+
+    async fn connect(&mut self) -> Result<Option<Change<K>>, ApiError> {
+        let Some(version) = &self.version else {
+            let (objects, version) = self.cluster.list(self.fields.as_deref()).await?;
+            self.version = Some(version);
+            return Ok(Some(Change::Listed(objects)));
+        };
+        let mut params = WatchParams::default().timeout(WATCH_SECONDS);
+        params.field_selector.clone_from(&self.fields);
+        self.not_before = Instant::now() + RESTART_INTERVAL;
+        let api = self.cluster.api::<K>();
+        self.events = Some(self.cluster.request_now(DEADLINE, api.watch(&params, version)).await?.boxed_local());
+        self.backoff.succeeded();
+        Ok((!self.is_connected.passes()).then_some(Change::Reconnected))
+    }
+}
+
+/// Whether the version to resume from is too old, or too new because etcd was restored.
+fn calls_for_a_list(error: &ApiError) -> bool {
+    let ApiError::Refused(status) = error else { return false };
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    status.code == 410 || causes.any(|cause| cause.reason == "ResourceVersionTooLarge")
+}
