@@ -5,15 +5,14 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
-    attachment::Attachment,
+    adopted,
     cluster_wide::{self, ClusterWide},
     config::{self, Config, DEFAULT_TIMEOUT, Mode},
     error::{Code, Error, warn},
     host::Host,
     ipam::Ipam,
-    migrate,
     node_block::{self, NodeBlock},
-    result,
+    request, result,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,11 +63,14 @@ async fn run_on_host(command: Command, config: &Config) -> Result<Option<Value>,
 }
 
 async fn dispatch(command: Command, config: &Config, host: &Host, ipam: impl Ipam) -> Result<Option<Value>, Error> {
-    let attachment = || Attachment::from_environment(&config.network);
+    let attachment = || request::attachment(&config.network);
     match command {
         Command::Add => {
-            migrate::free_ended(config, host, &ipam).await?;
-            return Ok(Some(result::of(config, &ipam.add(&Attachment::to_add(config)?).await?)));
+            config.warn_of_unused_keys();
+            // Whatever can be wrong with the request is found before an address is taken.
+            let (attachment, dns) = (request::attachment_to_add(config)?, config.ipam.dns()?);
+            adopted::free_ended(config, host, &ipam).await?;
+            return Ok(Some(result::of(config, &ipam.add(&attachment).await?, &dns)));
         }
         Command::Del => ipam.del(&attachment()?).await?,
         Command::Check => ipam.check(&attachment()?, |held| result::check(config, held)).await?,
@@ -87,7 +89,7 @@ async fn dispatch(command: Command, config: &Config, host: &Host, ipam: impl Ipa
 async fn del_unconfigured(input: &Value, problem: &Error) -> Result<(), Error> {
     warn(format_args!("{problem}; any release waits until the configuration is corrected"));
     let (network, data_dir) = config::network_and_data_dir(input);
-    let attachment = Attachment::from_environment(&network)?;
+    let attachment = request::attachment(network)?;
     if Host::has_state(&data_dir) {
         let deadline = Instant::now() + DEFAULT_TIMEOUT;
         let host = Host::identify(&data_dir, deadline).await?;
@@ -101,13 +103,18 @@ async fn del_unconfigured(input: &Value, problem: &Error) -> Result<(), Error> {
 /// running pods are evicted. So it fails only for what can never work, and a pool's kind never changes.
 async fn status(config: &Config) -> Result<(), Error> {
     let ipam = &config.ipam;
-    let pool = async { Ok(config.impatient_client()?.get_pool(&ipam.space, &ipam.pool).await?) }.await;
+    let pool = async {
+        match ipam.block_owner {
+            Some(_) => Ok(None),
+            None => Ok(config.impatient_client()?.get_pool(&ipam.space, &ipam.pool).await?),
+        }
+    };
     let mismatch = |problem| Err(Error::config("ipam.pool", format!("{:?} {problem}", ipam.pool)));
-    let refreshed = match (ipam.mode, pool.map(|pool| pool.map(|pool| pool.spec.kind))) {
+    let refreshed = match (ipam.mode, pool.await.map(|pool| pool.map(|pool| pool.spec.kind))) {
         (Mode::ClusterWide, Ok(Some(PoolKind::Blocks))) => {
             return mismatch("grants blocks; set \"mode\": \"node-block\"");
         }
-        (Mode::NodeBlock, Ok(Some(PoolKind::Addresses))) if ipam.block_owner.is_none() => {
+        (Mode::NodeBlock, Ok(Some(PoolKind::Addresses))) => {
             return mismatch("grants single addresses; set \"mode\": \"cluster-wide\"");
         }
         (_, Err(error @ Error { code: Code::TryAgainLater, .. })) => Err(error),

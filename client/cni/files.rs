@@ -63,17 +63,6 @@ pub fn write(path: &Path, record: &impl Serialize, survive: Survive) -> Result<(
     attempt().map_err(Error::io(path))
 }
 
-/// Copies this program into a folder, so that a runtime never runs half of it.
-pub fn install_self(folder: &Path) -> Result<(), Error> {
-    let (path, draft) = (folder.join("cidrd-cni"), folder.join(".cidrd-cni.new"));
-    let install = || {
-        fs::copy("/proc/self/exe", &draft)?;
-        File::open(&draft)?.sync_all()?;
-        fs::rename(&draft, &path)
-    };
-    install().map_err(Error::io(&path))
-}
-
 pub fn remove(path: &Path) -> Result<(), Error> {
     if_there(fs::remove_file(path)).map(drop).map_err(Error::io(path))
 }

@@ -1,7 +1,8 @@
 //! Which host this is, and which boot of it.
 //!
 //! Host names and machine IDs repeat in cloned images, so a host is a random ID in `dataDir`. That can be
-//! cloned too, so the hardware that it was made on stands beside it.
+//! cloned too, so a fingerprint of the hardware is stored with it. A copy in `/run` keeps the ID until the next boot,
+//! even if `dataDir` is wiped.
 
 use std::{
     collections::BTreeSet,
@@ -19,6 +20,8 @@ use crate::{
 };
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+const IDENTITY_FILE: &str = "host";
+const RUN_FOLDER: &str = "/run/cidrd-cni";
 const FIRMWARE_IDS: [&str; 2] = ["/sys/class/dmi/id/product_uuid", "/sys/firmware/devicetree/base/serial-number"];
 
 pub struct Host {
@@ -40,39 +43,45 @@ struct Identity {
 impl Host {
     /// Whether any call has ever used this `dataDir`.
     pub fn has_state(data_dir: &Path) -> bool {
-        data_dir.join("host").is_file()
+        data_dir.join(IDENTITY_FILE).is_file()
     }
 
     pub async fn identify(data_dir: &Path, deadline: Instant) -> Result<Self, Error> {
         let boot = fs::read_to_string(BOOT_ID).map_err(Error::io(BOOT_ID))?.trim().to_owned();
         let firmware = FIRMWARE_IDS.iter().find_map(read).map(|id| digest(&id.to_lowercase()));
-        let path = data_dir.join("host");
+        let (path, run_copy) = (data_dir.join(IDENTITY_FILE), run_copy_of(data_dir));
         // Cards are compared once a boot. While it runs, they may be moved into pods.
-        let is_settled = |known: &Identity| known.boot == boot && (firmware.is_none() || known.firmware == firmware);
-        let id = match files::read(&path)?.filter(is_settled) {
-            Some(known) => known.id,
-            None => {
+        let is_current = |it: &Identity| it.boot == boot && (firmware.is_none() || it.firmware == firmware);
+        let read_current = |path| files::read(path).ok().flatten().filter(is_current);
+        let id = match read_current(&path) {
+            Some(known) if run_copy.exists() => known.id,
+            _ => {
                 let _lock = files::lock(&files::folder(data_dir.into())?.join("lock"), deadline).await?;
-                match files::read(&path)? {
-                    Some(known) if is_settled(&known) => known.id,
-                    known => {
-                        let current = Identity {
-                            id: uuid::Uuid::new_v4().to_string(),
-                            boot: boot.clone(),
-                            firmware,
-                            cards: cards(),
-                        };
-                        current.replace(known, data_dir, &path)?
+                let identity = match (read_current(&path), read_current(&run_copy)) {
+                    (Some(known), _) => known,
+                    (None, Some(copy)) => copy.save(data_dir)?,
+                    (None, None) => {
+                        let (id, boot) = (uuid::Uuid::new_v4().to_string(), boot.clone());
+                        let new = Identity { id, boot, firmware: firmware.clone(), cards: cards() };
+                        new.inherit(files::read(&path)?).save(data_dir)?
                     }
-                }
+                };
+                // Pods must start on a host whose /run we cannot write, as under a rootless runtime.
+                files::folder(RUN_FOLDER.into()).and_then(|_| files::write(&run_copy, &identity, Survive::Kill)).ok();
+                identity.id
             }
         };
         Ok(Self { folder: data_dir.join("state").join(&id), id, boot })
     }
 
-    /// A folder under `parent` for state that a reboot makes void. The first call of a boot clears the others away.
+    /// Where under `parent` the state is that a reboot makes void.
+    pub fn path_for_this_boot(&self, parent: &Path) -> PathBuf {
+        parent.join("boots").join(&self.boot)
+    }
+
+    /// Makes that folder. The first call of a boot removes those of earlier boots.
     pub fn folder_for_this_boot(&self, parent: &Path) -> Result<PathBuf, Error> {
-        let path = parent.join("boots").join(&self.boot);
+        let path = self.path_for_this_boot(parent);
         if !path.exists() {
             // What cannot be removed is never read again.
             files::remove_siblings(&files::folder(path.clone())?).ok();
@@ -96,9 +105,8 @@ impl Host {
 }
 
 impl Identity {
-    /// Keeps the known ID if this is the same hardware. Otherwise it drops the state that was found, and
-    /// frees nothing: that belongs to the host that was cloned.
-    fn replace(mut self, known: Option<Self>, data_dir: &Path, path: &Path) -> Result<String, Error> {
+    /// Keeps the ID of an earlier boot if this is the same hardware.
+    fn inherit(mut self, known: Option<Self>) -> Self {
         // Some vendors give many machines one firmware ID. A card can come or go, so one in common is enough.
         let is_same = |known: &Self| {
             (self.firmware.is_none() || known.firmware == self.firmware)
@@ -111,10 +119,22 @@ impl Identity {
             self.firmware = self.firmware.or(known.firmware);
             self.cards.extend(known.cards);
         }
-        files::remove_siblings(&files::folder(data_dir.join("state").join(&self.id))?)?;
-        files::write(path, &self, Survive::PowerCut)?;
-        Ok(self.id)
+        self
     }
+
+    /// Drops the state of any other ID, and frees none of it: that belongs to the host that was cloned.
+    fn save(self, data_dir: &Path) -> Result<Self, Error> {
+        files::remove_siblings(&files::folder(data_dir.join("state").join(&self.id))?)?;
+        files::write(&data_dir.join(IDENTITY_FILE), &self, Survive::PowerCut)?;
+        Ok(self)
+    }
+}
+
+/// Nodes that are only namespaces of one machine can share `/run`, but not their network namespace.
+fn run_copy_of(data_dir: &Path) -> PathBuf {
+    let network_namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    let data_dir: PathBuf = data_dir.components().collect();
+    Path::new(RUN_FOLDER).join(digest(&format!("{} {}", network_namespace.display(), data_dir.display())))
 }
 
 /// The built-in addresses of the network cards.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::{attachment::Attachment, error::Error, result::Address};
+use crate::{address::Address, attachment::Attachment, error::Error};
 
 /// One way to give addresses to pods.
 pub trait Ipam {

@@ -1,41 +1,52 @@
-//! The result of an ADD, in the shape of each version.
+//! The result of an ADD, in the shape of each version, and CHECK's comparison with it.
 
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
+use cidrd::Family;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    attachment::interface_address,
-    config::Config,
-    error::{Code, Error},
+    address::{Address, parse_interface_address},
+    config::{Config, Dns},
+    error::{Code, Error, warn},
 };
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Address {
-    pub address: IpAddr,
-    pub subnet_length: u8,
-    pub gateway: Option<IpAddr>,
-}
-
 #[derive(Deserialize)]
-pub struct ResultAddress {
-    pub address: String,
+struct PreviousAddress {
+    address: String,
     interface: Option<i64>,
 }
 
-pub fn of(config: &Config, addresses: &[Address]) -> Value {
+pub fn of(config: &Config, addresses: &[Address], dns: &Dns) -> Value {
     let version = config.version.as_str();
+    if version < "0.3.0" {
+        return by_family(config, addresses, dns);
+    }
     let ips = addresses.iter().map(|Address { address, subnet_length, gateway }| {
         let family = (version < "1.0.0").then_some(if address.is_ipv4() { "4" } else { "6" });
         without_nulls(json!({"version": family, "address": format!("{address}/{subnet_length}"), "gateway": gateway}))
     });
-    let routes = config.ipam.routes.iter().map(|route| {
-        let route = json!(route);
-        without_nulls(if version < "1.1.0" { json!({"dst": route["dst"], "gw": route["gw"]}) } else { route })
-    });
-    let dns = config.ipam.dns.as_ref().map_or(json!({}), |dns| without_nulls(json!(dns)));
+    let routes = config.ipam.routes.iter().map(|route| without_nulls(json!(route)));
     json!({"ips": Vec::from_iter(ips), "routes": Vec::from_iter(routes), "dns": dns})
+}
+
+/// The shape of 0.1.0 and 0.2.0, in which each route stands under the address of its family.
+fn by_family(config: &Config, addresses: &[Address], dns: &Dns) -> Value {
+    let mut result = json!({"dns": dns});
+    for Address { address, subnet_length, gateway } in addresses {
+        let routes = config.ipam.routes.iter().filter(|route| route.family() == Family::of(*address));
+        let routes = Vec::from_iter(routes.map(|route| without_nulls(json!({"dst": route.dst, "gw": route.gw}))));
+        result[if address.is_ipv4() { "ip4" } else { "ip6" }] =
+            without_nulls(json!({"ip": format!("{address}/{subnet_length}"), "gateway": gateway, "routes": routes}));
+    }
+    for (at, route) in config.ipam.routes.iter().enumerate() {
+        if route.has_attributes() || !addresses.iter().any(|it| Family::of(it.address) == route.family()) {
+            let limit = "has only dst and gw, and only in the families of the pod's addresses";
+            warn(format_args!("ipam.routes[{at}]: a route in a result of version {} {limit}", config.version));
+        }
+    }
+    result
 }
 
 fn without_nulls(mut object: Value) -> Value {
@@ -48,10 +59,10 @@ pub fn check(config: &Config, held: &[IpAddr]) -> Result<(), Error> {
     if held.is_empty() {
         return Err(Error::new(Code::NotHeld, "the attachment holds no address"));
     }
-    let previous: Option<Vec<ResultAddress>> = config.get(&["prevResult", "ips"])?;
+    let previous: Option<Vec<PreviousAddress>> = config.get(&["prevResult", "ips"])?;
     let previous = previous.ok_or_else(|| Error::config("prevResult.ips", "is required for CHECK"))?;
     let parsed: Vec<_> =
-        previous.iter().filter_map(|entry| Some((entry.interface, interface_address(&entry.address).ok()?))).collect();
+        previous.iter().filter_map(|it| Some((it.interface, parse_interface_address(&it.address).ok()?))).collect();
     let ours =
         parsed.iter().find(|(_, address)| held.contains(address)).or(parsed.first()).map(|(interface, _)| interface);
     let previous: Vec<_> =

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use crate::support::{
     Server, assert_mentions,
     pki::Authority,
-    plugin::{self, MODES, Network, addresses, assert_error},
-    run,
+    plugin::{self, MODES, Network, PLUGIN, addresses, assert_error},
+    run, words,
 };
 
 #[tokio::test]
@@ -22,7 +22,7 @@ async fn each_version_has_its_result_shape() {
                     {"address": format!("10.{net}.0.2/20"), "gateway": format!("10.{net}.0.1")},
                     {"address": format!("fd0{net}::2/64"), "gateway": format!("fd0{net}::1")},
                 ],
-                "routes": [if version == "1.1.0" { json!({"dst": "0.0.0.0/0", "mtu": 1400}) } else { json!({"dst": "0.0.0.0/0"}) }],
+                "routes": [{"dst": "0.0.0.0/0", "mtu": 1400}],
                 "dns": {"nameservers": ["10.96.0.10"], "search": ["svc"]},
             });
             if version.starts_with('0') {
@@ -33,6 +33,17 @@ async fn each_version_has_its_result_shape() {
             assert_eq!(network.with("prevResult", expected).call("CHECK", "a").code == Some(0), version >= "0.4.0");
             assert_eq!(network.call("STATUS", "").code == Some(0), version == "1.1.0");
             assert_eq!(network.call("VERSION", "").json()["cniVersion"], version);
+        }
+        for (version, echoed) in [(json!("0.2.0"), "0.2.0"), (json!(""), "0.1.0"), (Value::Null, "0.1.0")] {
+            let expected = json!({
+                "cniVersion": echoed,
+                "ip4": {"ip": format!("10.{net}.0.2/20"), "gateway": format!("10.{net}.0.1"), "routes": [{"dst": "0.0.0.0/0"}]},
+                "ip6": {"ip": format!("fd0{net}::2/64"), "gateway": format!("fd0{net}::1"), "routes": []},
+                "dns": {"nameservers": ["10.96.0.10"], "search": ["svc"]},
+            });
+            let added = network.with("cniVersion", version).call("ADD", "a");
+            assert_mentions(&added.stderr, &["ipam.routes[0]", "only dst and gw"]);
+            assert_eq!(added.json(), expected);
         }
         let other = network.with("prevResult", json!({"ips": [{"address": "10.9.9.9/24"}]}));
         assert_error(other.call("CHECK", "a"), 102, "10.9.9.9");
@@ -72,7 +83,9 @@ async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
     let server = plugin::server("").await;
     let network = Network::new(&server, "cluster-wide");
     let cases = [
-        ("cniVersion", json!("0.2.0"), 1, "0.2.0"),
+        ("cniVersion", json!("2.0.0"), 1, "2.0.0"),
+        ("cniVersion", json!(1.0), 7, "cniVersion"),
+        ("Name", json!("other"), 7, "name: is given twice"),
         ("name", json!("../x"), 7, "name"),
         ("ipam", Value::Null, 7, "ipam"),
         ("ipam", json!({"pool": "x"}), 7, "server"),
@@ -80,11 +93,17 @@ async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
         ("ipam pool", json!("missing"), 7, "ipam.pool"),
         ("ipam pool", json!("node-block"), 7, "ipam.pool"),
         ("ipam mode", json!("node-block"), 7, "ipam.pool"),
-        ("ipam datadir", json!("/x"), 7, "datadir"),
+        ("ipam pool", Value::Null, 7, "ipam.pool: is required"),
+        ("ipam data_dir", json!("/x"), 7, "data_dir"),
+        ("ipam datadir", json!("/x"), 7, "ipam.dataDir: is given twice"),
+        ("ipam subnet", json!("10.1.0.0/20"), 7, "ipam.subnet"),
+        ("ipam gateway", json!("10.1.0.1"), 7, "ipam.gateway"),
+        ("runtimeConfig ipRanges", json!([[{"subnet": "10.1.0.0/24"}]]), 7, "runtimeConfig.ipRanges"),
+        ("ipam resolvConf", json!("/none"), 7, "ipam.resolvConf"),
         ("ipam dataDir", json!("relative"), 7, "ipam.dataDir"),
         ("ipam dataDir", json!("/proc/none"), 5, "/proc/none"),
         ("ipam timeout", json!("soon"), 7, "ipam.timeout"),
-        ("ipam routes", json!([{"dst": "10.0.0.1/8"}]), 7, "ipam.routes[0].dst"),
+        ("ipam routes", json!([{"dst": "10.0.0.1"}]), 7, "ipam.routes[0].dst"),
         ("args cni ips", json!(["10.1.0.5", "10.1.0.6"]), 7, "args.cni.ips"),
     ];
     for (container, (path, value, code, part)) in cases.into_iter().enumerate() {
@@ -97,50 +116,60 @@ async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
 }
 
 #[tokio::test]
-async fn a_node_block_serves_without_the_server_until_it_is_lost() {
-    let mut server = plugin::server("").await;
+async fn what_has_no_effect_gets_a_warning() {
+    let server = plugin::server("").await;
+    server.ctl("adopt stray 192.168.0.0/24").ok();
     let network = Network::new(&server, "node-block");
-    network.add("a");
-    server.process.kill();
-    assert_eq!(network.add("b"), "10.2.0.3/20,fd02::3/64");
-    network.del("a");
-    network.call("STATUS", "").ok();
-    assert_error(Network::new(&server, "node-block").impatient().call("ADD", "a"), 11, "cannot connect");
-
-    server.restart().await;
-    server.ctl("release --selector cidrd.io/host --yes").ok();
-    server.ctl("allocate other --pool node-block --cidr 10.2.0.0/20,fd02::/64").ok();
-    assert_eq!(network.add("c"), "10.2.16.2/20,fd02:0:0:1::2/64");
-    assert_error(network.with("prevResult ips", json!([])).call("CHECK", "b"), 102, "has lost");
-
-    let agents = Network::new(&server, "node-block").with("ipam blockOwner", "other");
-    assert_eq!(
-        [agents.add("a"), agents.with("name", "second").add("a")],
-        ["10.2.0.2/20,fd02::2/64", "10.2.0.3/20,fd02::3/64"]
-    );
-    server.ctl("release other").ok();
-    assert_error(agents.call("ADD", "b"), 11, "holds no block");
-    server.process.kill();
-    assert_error(agents.impatient().call("ADD", "b"), 11, "cannot connect");
+    let stderr = |network: &Network, arguments| {
+        let added = run(network.command("ADD", "a").env("CNI_ARGS", arguments), network.config.to_string());
+        assert_eq!(added.code, Some(0), "{}", added.stdout);
+        added.stderr
+    };
+    assert_eq!(stderr(&network, "IgnoreUnknown=true;K8S_POD_NAME=a;K8S_POD_UID=1;"), "");
+    assert_mentions(stderr(&network, "GATEWAY=10.2.0.9;IP"), &["GATEWAY=10.2.0.9", "not KEY=VALUE"]);
+    assert_mentions(stderr(&network, "IgnoreUnknown=1;ip=10.2.0.9"), &["written IP"]);
+    assert_mentions(stderr(&network.with("args cni ips", json!(["10.2.0.2"])), "IP=10.2.0.9"), &["overrides"]);
+    assert_mentions(stderr(&network.with("ipam serverName", "cidrd"), ""), &["ipam.serverName"]);
+    let stray = network.with("ipam blockOwner", "stray");
+    assert_mentions(stderr(&stray, ""), &["ipam.pool", "no effect"]);
+    assert_eq!(stderr(&stray.with("ipam pool", Value::Null), ""), "");
 }
 
 #[tokio::test]
-async fn only_an_add_takes_a_node_block_and_it_takes_back_one_that_a_restore_forgot() {
-    let mut server = plugin::server("").await;
-    let backup = server.ctl("export").ok();
-    let (network, late) = (Network::new(&server, "node-block"), Network::new(&server, "node-block"));
-    network.add("a");
-    late.add("a");
-    server.lose_everything().await;
-    server.ctl_with("import -", backup).ok();
-    server.ctl("adopt other 10.2.16.0/20").ok();
+async fn no_pod_gets_the_gateway_that_a_bridge_chooses() {
+    let server = Server::start("").await;
+    for (at, (key, value)) in
+        [("isGateway", json!(true)), ("isdefaultgateway", json!(true)), ("type", json!("ptp"))].into_iter().enumerate()
+    {
+        server.ctl(&format!("pool create p{at} 10.{at}.0.0/30 10.{at}.1.0/30 fd0{at}::/64 --kind addresses")).ok();
+        let network = Network::new(&server, "cluster-wide").with("ipam pool", format!("p{at}")).with(key, value);
+        let fixed = network.with("args cni ips", json!([format!("fd0{at}::1")]));
+        assert_error(fixed.call("ADD", "fixed"), 101, "is the gateway");
+        for range in 0..2 {
+            let expected = json!([
+                {"address": format!("10.{at}.{range}.2/30"), "gateway": format!("10.{at}.{range}.1")},
+                {"address": format!("fd0{at}::{}/64", range + 2), "gateway": format!("fd0{at}::1")},
+            ]);
+            assert_eq!(network.call("ADD", &range.to_string()).json()["ips"], expected);
+        }
+        assert_error(network.call("ADD", "third"), 100, "no free");
+    }
+    let plain = Network::new(&server, "cluster-wide").with("ipam pool", "p0").with("isGateway", false);
+    let added = plain.with("args cni ips", json!(["10.0.0.1", "fd00::1"])).call("ADD", "a").json();
+    assert_eq!(added["ips"], json!([{"address": "10.0.0.1/30"}, {"address": "fd00::1/64"}]));
 
-    network.call("STATUS", "").ok();
-    assert_error(network.with("prevResult ips", json!([])).call("CHECK", "a"), 102, "has lost");
-    assert_eq!(server.held().await.len(), 1);
-    assert_eq!(network.add("b"), "10.2.0.3/20,fd02::3/64");
-    assert_error(late.call("ADD", "b"), 11, "paused");
-    assert_eq!(server.held().await.len(), 2);
+    server.ctl("pool create routed fd09::/64 --kind addresses --gateway fe80::1").ok();
+    let routed = plain.with("ipam pool", "routed").with("isGateway", true).call("ADD", "b").json();
+    assert_eq!(routed["ips"], json!([{"address": "fd09::1/64", "gateway": "fe80::1"}]));
+}
+
+#[test]
+fn each_command_for_people_has_help() {
+    for (line, part) in [("--help", "adopt"), ("adopt --help", "RESULTS_DIR"), ("install --help", "--and-wait")] {
+        assert_mentions(run(&mut words(PLUGIN, line), "").ok(), &[part]);
+    }
+    run(&mut words(PLUGIN, "adopt --dry-run net.conf"), "").fails(2, &["--dry-run"]);
+    assert_error(run(&mut words(PLUGIN, ""), ""), 4, "--help");
 }
 
 #[tokio::test]

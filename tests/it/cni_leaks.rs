@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{
     Server,
-    plugin::{self, MODES, Network, addresses, assert_error},
+    plugin::{self, MODES, Network, addresses, assert_error, machine},
     run, words,
 };
 
@@ -193,27 +193,63 @@ async fn the_first_call_after_a_reboot_frees_the_last_boot_but_no_add_beside_it(
 }
 
 #[tokio::test]
+#[ignore = "needs root, to change the network cards in a mount namespace; run tests/run"]
+async fn a_host_keeps_its_id_for_a_whole_boot_without_its_cards_or_its_data_dir() {
+    let server = plugin::server("").await;
+    let mut network = Network::new(&server, "cluster-wide");
+    network.mounts = machine("1", "one", &["card"]);
+    network.add("before-reboot");
+    network.mounts = machine("2", "one", &["card"]);
+    let first = network.add("a");
+    network.mounts = machine("2", "one", &["hot-plugged"]);
+    network.add("b");
+    fs::remove_dir_all(network.data_dir()).unwrap();
+    network.del("b");
+    assert_eq!(network.add("a"), first);
+    assert_eq!(attached(&server).await, ["net/a/eth0"]);
+
+    network.mounts = machine("3", "one", &["card"]);
+    network.add("after-reboot");
+    assert_eq!(attached(&server).await, ["net/after-reboot/eth0"]);
+}
+
+#[tokio::test]
+#[ignore = "needs root, to change the boot ID in a mount namespace; run tests/run"]
+async fn a_data_dir_of_format_1_opens_whole() {
+    let mut server = Server::start("").await;
+    let mut network = Network::new(&server, "cluster-wide");
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/cni-data-v1.tar.gz");
+    run(words("tar", "-xz -f").arg(fixture).arg("-C").arg(network.folder.path()), "").ok();
+    network.mount_results();
+    network.mounts += &format!("; {}", machine("fixture-boot", "fixture-firmware", &[]));
+    let blocks = network.with("name", "pods").with("ipam mode", "node-block").with("ipam pool", "node-block");
+    server.ctl(&format!("import {}", network.folder.path().join("backup.jsonl").display())).ok();
+    server.ctl("pool resume --all").ok();
+
+    server.process.kill();
+    network.check("live", "10.1.0.2/24").ok();
+    blocks.check("live", "10.2.0.2/24,fd02::2/64").ok();
+    assert_eq!(blocks.add("live"), "10.2.0.2/24,fd02::2/64");
+    assert_eq!(blocks.add("new"), "10.2.0.4/24,fd02::4/64");
+    assert_error(blocks.with("args cni ips", json!(["10.2.0.2"])).call("ADD", "thief"), 101, "pods/live/eth0");
+
+    server.restart().await;
+    assert_eq!(attached(&server).await, ["net/adopted/eth0", "net/live/eth0", "net/queued/eth0"]);
+    fs::remove_file(network.results().join("net-adopted-eth0")).unwrap();
+    assert_eq!(network.add("live"), "10.1.0.2/24");
+    assert_eq!(attached(&server).await, ["net/live/eth0"]);
+    network.del("live");
+    assert_eq!(attached(&server).await, [""; 0]);
+}
+
+#[tokio::test]
 #[ignore = "needs root, to change the hardware's ID in a mount namespace; run tests/run"]
 async fn a_cloned_data_dir_becomes_a_new_host_and_frees_nothing() {
     let server = plugin::server("").await;
-    let booted = |boot: &str, firmware: &str, cards: &[&str]| {
-        let mut files = vec![("dmi/id".to_owned(), "product_uuid", firmware), (String::new(), "boot", boot)];
-        for card in cards {
-            let facts = [("device", ""), ("addr_assign_type", "0"), ("address", card)];
-            files.extend(facts.map(|(name, text)| (format!("net/{card}"), name, text)));
-        }
-        let write = |(folder, name, text)| {
-            format!("; /bin/mkdir -p /sys/class/{folder}; echo {text} >/sys/class/{folder}/{name}")
-        };
-        let files: String = files.into_iter().map(write).collect();
-        format!(
-            "/bin/mount -t tmpfs none /sys/class{files}; /bin/mount --bind /sys/class/boot /proc/sys/kernel/random/boot_id"
-        )
-    };
-    let clones = [booted("1", "two", &[]), booted("2", "one", &["other"])];
+    let clones = [machine("1", "two", &[]), machine("2", "one", &["other"])];
     for (mode, cloned_to) in MODES.into_iter().flat_map(|mode| clones.iter().map(move |clone| (mode, clone))) {
         let (mut original, mut clone) = (Network::new(&server, mode), Network::new(&server, mode));
-        (original.mounts, clone.mounts) = (booted("1", "one", &["card"]), cloned_to.clone());
+        (original.mounts, clone.mounts) = (machine("1", "one", &["card"]), cloned_to.clone());
         let first = original.add("a");
         copy(&original.data_dir(), &clone.data_dir());
         clone.del("a");
@@ -224,7 +260,7 @@ async fn a_cloned_data_dir_becomes_a_new_host_and_frees_nothing() {
 
         let ids = || fs::read_dir(original.data_dir().join("state")).unwrap().map(|id| id.unwrap().path());
         let (before, mut upgraded) = (Vec::from_iter(ids()), original.with("name", "net"));
-        upgraded.mounts = booted("3", "one", &["added", "card"]);
+        upgraded.mounts = machine("3", "one", &["added", "card"]);
         upgraded.add("b");
         assert_eq!(Vec::from_iter(ids()), before);
     }

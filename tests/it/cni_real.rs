@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Ran, Server,
+    Ran, Server, assert_mentions,
     netns::Netns,
     plugin::{self, MODES, Network, PLUGIN},
     run, words,
@@ -33,8 +33,7 @@ impl Host {
     /// Runs a command with the host's folder in place of /var/lib, where cnitool keeps its results.
     fn run(&self, line: &str) -> Ran {
         let folder = self.network.folder.path().display();
-        let cnitool = run(&mut words("which", "cnitool"), "").ok();
-        let plugins = [Path::new(cnitool.trim()).with_file_name("../lib/cni"), Path::new(PLUGIN).with_file_name("")];
+        let plugins = [plugin::reference_plugins(), Path::new(PLUGIN).with_file_name("")];
         let mut command = self.netns.command(&format!("sh -ec 'mount --bind {folder} /var/lib; exec {line}'"));
         run(command.env("NETCONFPATH", "/var/lib").env("CNI_PATH", std::env::join_paths(plugins).unwrap()), "")
     }
@@ -62,6 +61,36 @@ async fn two_pods_on_a_bridge_ping_each_other_in_both_modes() {
         // A host keeps its block, with no address in use.
         assert_eq!(server.held().await.len(), usize::from(mode == "node-block"));
         assert_eq!(run(words("find", "").arg(host.network.data_dir()).args(["-path", "*/boots/*/a*s/*"]), "").ok(), "");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root, cnitool and the CNI plugins; run tests/run"]
+async fn a_bridge_and_its_first_pod_differ_on_a_pool_without_a_gateway() {
+    let server = Server::start("").await;
+    server.ctl("pool create cluster-wide 10.1.0.0/24 fd01::/64 --kind addresses").ok();
+    server.ctl("pool create node-block 10.2.0.0/16 fd02::/48").ok();
+    for (mode, net) in MODES.into_iter().zip([1, 2]) {
+        let (host, pod) = (Host::new(&server, mode), Netns::new());
+        assert_eq!(plugin::addresses(host.cnitool("add", &pod)), format!("10.{net}.0.2/24,fd0{net}::2/64"));
+        let bridge = host.netns.run("ip -brief address show cni0");
+        assert_mentions(bridge, &[&format!(" 10.{net}.0.1/24"), &format!(" fd0{net}::1/64")]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root, cnitool and the CNI plugins; run tests/run"]
+async fn a_running_pod_keeps_its_address_when_data_dir_is_wiped() {
+    let server = plugin::server("").await;
+    for (mode, net) in MODES.into_iter().zip([1, 2]) {
+        let (host, old, new) = (Host::new(&server, mode), Netns::new(), Netns::new());
+        host.cnitool("add", &old).ok();
+        fs::remove_dir_all(host.network.data_dir()).unwrap();
+        host.cnitool("check", &old).ok();
+        assert_eq!(plugin::addresses(host.cnitool("add", &new)), format!("10.{net}.0.3/20,fd0{net}::3/64"));
+        host.cnitool("check", &old).ok();
+        [old, new].iter().for_each(|pod| drop(host.cnitool("del", pod).ok()));
+        assert_eq!(server.held().await.len(), usize::from(mode == "node-block"));
     }
 }
 

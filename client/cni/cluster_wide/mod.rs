@@ -15,12 +15,12 @@ use self::{
     releases::{BOOT_LABEL, Releases},
 };
 use crate::{
+    address::{Address, first_host},
     attachment::Attachment,
     config::Config,
     error::{Code, Error, warn},
     host::Host,
     ipam::Ipam,
-    result::Address,
 };
 
 pub struct ClusterWide<'a> {
@@ -80,14 +80,23 @@ impl<'a> ClusterWide<'a> {
         let pool = &self.config.ipam.pool;
         let mut request = AllocateRequest::new(self.owner(attachment)).space(self.space()).pool(pool);
         (request.uid, request.labels) = (uid, self.labels(attachment));
+        if attachment.fixed.is_empty() && !self.config.host_is_gateway() {
+            return Ok(request);
+        }
+        // Allocate reports a missing pool.
+        let pool = self.config.client()?.get_pool(self.space(), pool).await?.unwrap_or_default().spec;
+        if self.config.host_is_gateway() {
+            let has_gateway = |range| pool.gateways_by_range().any(|(with, _)| with == range);
+            let without = pool.ranges.iter().copied().filter(|&range| !has_gateway(range));
+            request.avoid = without.map(|range| first_host(range).into()).collect();
+        }
+        if let Some(&gateway) = attachment.fixed.iter().find(|&&fixed| request.avoid.contains(&fixed.into())) {
+            return Err(gateway_is_no_pod_address(gateway));
+        }
         if !attachment.fixed.is_empty() {
-            let pool = self.config.client()?.get_pool(self.space(), pool).await?;
-            let has = |family| pool.iter().any(|pool| pool.spec.families().any(|has| has == family));
-            let block = |&family| {
-                attachment
-                    .fixed_in(family)
-                    .map(|it| BlockRequest::exact(it.into()))
-                    .or(has(family).then(|| BlockRequest::of(family)))
+            let block = |&family| match attachment.fixed_in(family) {
+                Some(fixed) => Some(BlockRequest::exact(fixed.into())),
+                None => pool.families().any(|has| has == family).then(|| BlockRequest::of(family)),
             };
             request.blocks = Family::ALL.iter().filter_map(block).collect();
         }
@@ -113,7 +122,11 @@ impl<'a> ClusterWide<'a> {
 
     async fn grant(&self, attachment: &Attachment, record: &Record, is_new: bool) -> Result<Vec<Address>, Error> {
         let allocation = self.allocate(self.request(attachment, record.uid.clone()).await?).await?;
-        let addresses: Result<_, _> = allocation.blocks.iter().map(|block| self.address(block)).collect();
+        let addresses = match allocation.blocks.iter().find(|block| is_new && block.conflict) {
+            // The server never grants such an address, but it may have been adopted for this owner.
+            Some(block) => Err(Error::new(Code::TryAgainLater, format!("another owner also holds {}", block.cidr))),
+            None => allocation.blocks.iter().map(|block| self.address(block)).collect(),
+        };
         if is_new && addresses.is_err() {
             // If this fails, the DEL that follows has a grant to release.
             let released = self.config.client()?.release(ReleaseRequest::of(&allocation)).await;
@@ -128,7 +141,13 @@ impl<'a> ClusterWide<'a> {
             let hint = "for blocks, set \"mode\": \"node-block\"";
             return Err(Error::config("ipam.pool", format!("{:?} {problem}; {hint}", self.config.ipam.pool)));
         };
-        Ok(Address { address: block.cidr.address(), subnet_length: subnet.prefix_length(), gateway: block.gateway })
+        let gateway = block.gateway.or_else(|| self.config.host_is_gateway().then(|| first_host(subnet)));
+        match block.cidr.address() {
+            address if self.config.host_is_gateway() && gateway == Some(address) => {
+                Err(gateway_is_no_pod_address(address))
+            }
+            address => Ok(Address { address, subnet_length: subnet.prefix_length(), gateway }),
+        }
     }
 
     /// What is left from an earlier boot does not count, as it is about to be freed.
@@ -146,6 +165,10 @@ impl<'a> ClusterWide<'a> {
         let names = listed.iter().filter_map(|it| it.owner.strip_prefix(&prefix)?.split_once('/'));
         Ok(names.filter_map(|(container, interface)| Attachment::new(network, container, interface).ok()).collect())
     }
+}
+
+fn gateway_is_no_pod_address(gateway: IpAddr) -> Error {
+    Error::new(Code::AddressUnavailable, format!("{gateway} is the gateway, which the main plugin puts on the host"))
 }
 
 impl Ipam for ClusterWide<'_> {

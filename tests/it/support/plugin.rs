@@ -1,6 +1,10 @@
 //! Calls cidrd-cni as a runtime would.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -65,6 +69,33 @@ impl Network {
         self.with("prevResult ips", ips).call("CHECK", container)
     }
 
+    /// The host's stand-in for /var/lib/cni/results.
+    pub fn results(&self) -> PathBuf {
+        self.folder.path().join("cni/results")
+    }
+
+    /// Keeps the result of an ADD as a runtime does, and returns the file.
+    pub fn cache(&self, container: &str, result: Value) -> PathBuf {
+        let network = self.config["name"].as_str().unwrap();
+        let path = self.results().join(format!("{network}-{container}-eth0"));
+        let cached = json!({"kind": "cniCacheV1", "containerId": container, "ifName": "eth0", "networkName": network, "result": result});
+        fs::create_dir_all(self.results()).unwrap();
+        fs::write(&path, cached.to_string()).unwrap();
+        path
+    }
+
+    /// Has the plugin find [`Self::results`] in the usual place. It needs root.
+    pub fn mount_results(&mut self) {
+        self.mounts = format!("/bin/mount --bind {} /var/lib", self.folder.path().display());
+    }
+
+    pub fn adopt(&self) -> Ran {
+        let file = self.folder.path().join("adopt.conf");
+        fs::write(&file, self.config.to_string()).unwrap();
+        fs::create_dir_all(self.results()).unwrap();
+        run(Command::new(PLUGIN).arg("adopt").arg(file).arg(self.results()), "")
+    }
+
     pub fn command(&self, command: &str, container: &str) -> Command {
         let mut call = match &*self.mounts {
             "" => Command::new(PLUGIN),
@@ -88,6 +119,26 @@ impl Network {
     pub fn del(&self, container: &str) {
         assert_eq!(self.call("DEL", container).ok(), "");
     }
+}
+
+/// The folder of the reference plugins, such as bridge and host-local.
+pub fn reference_plugins() -> PathBuf {
+    Path::new(run(&mut words("which", "cnitool"), "").ok().trim()).with_file_name("../lib/cni")
+}
+
+/// For [`Network::mounts`]: a machine with this boot ID, firmware ID and network cards.
+pub fn machine(boot: &str, firmware: &str, cards: &[&str]) -> String {
+    let mut files = vec![("dmi/id".to_owned(), "product_uuid", firmware), (String::new(), "boot", boot)];
+    for card in cards {
+        let facts = [("device", ""), ("addr_assign_type", "0"), ("address", card)];
+        files.extend(facts.map(|(name, text)| (format!("net/{card}"), name, text)));
+    }
+    let write =
+        |(folder, name, text)| format!("; /bin/mkdir -p /sys/class/{folder}; echo {text} >/sys/class/{folder}/{name}");
+    let files: String = files.into_iter().map(write).collect();
+    format!(
+        "/bin/mount -t tmpfs none /sys/class{files}; /bin/mount --bind /sys/class/boot /proc/sys/kernel/random/boot_id"
+    )
 }
 
 #[track_caller]

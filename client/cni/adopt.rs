@@ -1,0 +1,99 @@
+//! `cidrd-cni adopt`: records what a host already uses, after a restore or a move from another IPAM plugin.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use cidrd::Cidr;
+use serde_json::Value;
+
+use crate::{
+    adopted,
+    cluster_wide::ClusterWide,
+    config::{Config, Mode, json},
+    error::{Code, Error},
+    host::Host,
+    ipam::Ipam,
+    node_block::NodeBlock,
+    result_cache::{self, CachedResult},
+};
+
+#[derive(Default)]
+pub struct Report {
+    /// The host's blocks that the server now has.
+    pub blocks: Vec<Cidr>,
+    pub attachments: usize,
+    /// What could not be recorded.
+    pub errors: Vec<Error>,
+}
+
+/// It goes on past failures, and is safe to repeat.
+pub async fn run(config_path: &Path, results_folder: Option<&Path>) -> Result<Report, Error> {
+    let plugin = our_plugin(&json::parse(&fs::read(config_path).map_err(Error::io(config_path))?)?)?;
+    let config = Config::new(plugin.clone())?;
+    config.warn_of_unused_keys();
+    let paths = result_files(results_folder)?;
+    let mut report = Report::default();
+    if config.ipam.mode == Mode::NodeBlock {
+        let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
+        match NodeBlock::new(&config, &host)?.adopt_blocks().await {
+            Ok(blocks) => report.blocks = blocks,
+            Err(error) => report.errors.push(error),
+        }
+    }
+    for path in paths.iter().filter(|path| result_cache::may_be_of(&config.network, path)) {
+        match result_cache::read(path) {
+            Ok(Some(cached)) if cached.attachment.network == config.network => match adopt(&plugin, cached).await {
+                Ok(()) => report.attachments += 1,
+                Err(error) => report.errors.push(Error::new(error.code, format!("{}: {error}", path.display()))),
+            },
+            Ok(_) => {}
+            Err(error) => report.errors.push(error),
+        }
+    }
+    Ok(report)
+}
+
+/// A folder that is given must exist. The usual ones need not.
+fn result_files(given: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
+    let usual = result_cache::FOLDERS.map(Path::new).into_iter().filter(|it| !matches!(it.try_exists(), Ok(false)));
+    let mut paths = Vec::new();
+    for folder in given.map_or_else(|| usual.collect(), |folder| vec![folder]) {
+        let listed = std::path::absolute(folder).and_then(|folder| result_cache::list(&folder));
+        paths.extend(listed.map_err(Error::io(folder))?);
+    }
+    Ok(paths)
+}
+
+/// Each attachment is a call of its own, with its own deadline.
+async fn adopt(plugin: &Value, cached: CachedResult) -> Result<(), Error> {
+    if cached.addresses.is_empty() {
+        return Err(Error::new(Code::Decoding, "the result has no address under ips, ip4 or ip6"));
+    }
+    let mut attachment = cached.attachment.clone();
+    let added = cached.addresses.iter().try_for_each(|&address| attachment.add_fixed(address));
+    added.map_err(|why| Error::new(Code::Decoding, why))?;
+    let config = Config::new(plugin.clone())?;
+    let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
+    adopted::remember(&config, &host, &cached)?;
+    match config.ipam.mode {
+        Mode::ClusterWide => ClusterWide::new(&config, &host)?.adopt(&attachment).await,
+        Mode::NodeBlock => NodeBlock::new(&config, &host)?.adopt(&attachment).await,
+    }
+}
+
+/// From a configuration or a list of them, what the runtime would pass to this plugin.
+fn our_plugin(file: &Value) -> Result<Value, Error> {
+    let plugins = json::at(file, &["plugins"]).as_array().map_or(std::slice::from_ref(file), Vec::as_slice);
+    let mut ours = plugins.iter().filter(|plugin| json::at(plugin, &["ipam", "type"]) == "cidrd-cni");
+    match (ours.next(), ours.next()) {
+        (Some(plugin), None) => Ok(serde_json::json!({
+            "name": json::at(file, &["name"]),
+            "cniVersion": json::at(file, &["cniVersion"]),
+            "ipam": json::at(plugin, &["ipam"]),
+        })),
+        (None, _) => Err(Error::config("ipam.type", "no plugin in the file has \"cidrd-cni\"")),
+        _ => Err(Error::config("ipam.type", "several plugins in the file have \"cidrd-cni\"; give a file with one")),
+    }
+}

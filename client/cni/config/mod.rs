@@ -1,0 +1,123 @@
+//! The network configuration on stdin.
+
+mod dns;
+pub mod json;
+pub mod ranges;
+mod route;
+mod section;
+
+use std::{cell::OnceCell, collections::HashSet, path::PathBuf, time::Duration};
+
+use cidrd::{Client, wire::excerpt};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use tokio::time::Instant;
+
+pub use self::{
+    dns::Dns,
+    section::{DEFAULT_TIMEOUT, Mode, is_plain_name},
+};
+use self::{
+    ranges::Ranges,
+    section::{IpamSection, check_name, default_data_dir},
+};
+use crate::error::{Code, Error, warn};
+
+/// They sort as text too.
+pub const VERSIONS: [&str; 7] = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+/// How long a call waits for a silent server when the host can answer by itself.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Config {
+    pub version: String,
+    pub network: String,
+    pub ipam: IpamSection,
+    pub ranges: Ranges,
+    /// When this call must have answered.
+    pub deadline: Instant,
+    whole: Value,
+    /// Made on first use, as only calls to the server may fail for unusable credentials.
+    client: OnceCell<Result<Client, Error>>,
+}
+
+#[derive(Deserialize)]
+struct ValidAttachment {
+    #[serde(rename = "containerID")]
+    container: String,
+    ifname: String,
+}
+
+/// The version that a configuration asks for. One that names none means the first.
+pub fn version_of(whole: &Value) -> &str {
+    json::at(whole, &["cniVersion"]).as_str().filter(|version| !version.is_empty()).unwrap_or(VERSIONS[0])
+}
+
+/// What can be made of a configuration that is refused.
+pub fn network_and_data_dir(whole: &Value) -> (&str, PathBuf) {
+    let data_dir = json::at(whole, &["ipam", "dataDir"]).as_str().map(PathBuf::from).filter(|it| it.is_absolute());
+    (json::at(whole, &["name"]).as_str().unwrap_or_default(), data_dir.unwrap_or_else(default_data_dir))
+}
+
+impl Config {
+    pub fn new(whole: Value) -> Result<Self, Error> {
+        json::get::<String>(&whole, &["cniVersion"])?;
+        let version = version_of(&whole).to_owned();
+        if !VERSIONS.contains(&version.as_str()) {
+            let message = format!("cniVersion {:?} is not one of {}", excerpt(&version), VERSIONS.join(", "));
+            return Err(Error::new(Code::Version, message));
+        }
+        let network: String = json::get(&whole, &["name"])?.unwrap_or_default();
+        check_name("name", &network)?;
+        let ipam: IpamSection = json::get(&whole, &["ipam"])?.ok_or_else(|| Error::config("ipam", "is required"))?;
+        ipam.check()?;
+        let ranges = ipam.ranges(json::get(&whole, &["runtimeConfig", "ipRanges"])?.unwrap_or_default())?;
+        let deadline = Instant::now() + ipam.timeout()?;
+        Ok(Self { version, network, ipam, ranges, deadline, whole, client: OnceCell::new() })
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Option<T>, Error> {
+        json::get(&self.whole, path)
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// A client that tries until this call's deadline.
+    pub fn client(&self) -> Result<Client, Error> {
+        let client = self.client.get_or_init(|| {
+            Client::with_credentials(self.ipam.server.clone(), self.ipam.credentials())
+                .map_err(|error| Error::config("ipam.caFile, certFile, keyFile or tokenFile", error))
+        });
+        Ok(client.clone()?.with_deadline(self.time_left()))
+    }
+
+    /// A client that tries once, and briefly.
+    pub fn impatient_client(&self) -> Result<Client, Error> {
+        Ok(self.client()?.without_retries().with_deadline(SHORT_TIMEOUT.min(self.time_left() / 2)))
+    }
+
+    pub fn warn_of_unused_keys(&self) {
+        if let Some(warning) = self.ipam.credentials().warning(&self.ipam.server) {
+            warn(format_args!("ipam.serverName: {warning}"));
+        }
+    }
+
+    /// Whether the main plugin puts the gateway's address on the host, and so must have one.
+    pub fn host_is_gateway(&self) -> bool {
+        json::at(&self.whole, &["type"]) == "ptp"
+            || ["isGateway", "isDefaultGateway"].iter().any(|key| json::at(&self.whole, &[key]) == true)
+    }
+
+    /// Container IDs and interface names. `None` if the runtime sent no list; `null` is an empty one.
+    pub fn valid_attachments(&self) -> Result<Option<HashSet<(String, String)>>, Error> {
+        let mut valid: Option<HashSet<_>> = None;
+        for key in
+            ["cni.dev/valid-attachments", "cni.dev/attachments"].into_iter().filter(|key| self.whole.get(key).is_some())
+        {
+            let listed: Vec<ValidAttachment> = self.get(&[key])?.unwrap_or_default();
+            valid.get_or_insert_default().extend(listed.into_iter().map(|it| (it.container, it.ifname)));
+        }
+        Ok(valid)
+    }
+}

@@ -1,0 +1,123 @@
+//! The runtime's cache of results, which shows the addresses of running pods.
+//!
+//! A runtime keeps the result of every ADD until its DEL, whichever plugin gave the addresses.
+
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    fs, io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use serde::Deserialize;
+
+use crate::{
+    address::parse_interface_address,
+    attachment::Attachment,
+    error::{Code, Error, warn},
+    files,
+};
+
+/// Multus comes first, as the runtime's own cache repeats its results under the name of Multus's network.
+pub const FOLDERS: [&str; 2] = ["/var/lib/cni/multus/results", "/var/lib/cni/results"];
+/// Allows for a clock that was set after boot. A dead address kept is better than a live one missed.
+const CLOCK_MARGIN: Duration = Duration::from_secs(3600);
+
+pub struct CachedResult {
+    pub path: PathBuf,
+    pub attachment: Attachment,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CacheFile {
+    container_id: String,
+    if_name: String,
+    network_name: String,
+    cni_args: Option<Vec<(String, String)>>,
+    result: Addresses,
+}
+
+/// `ip4` and `ip6` are the shape of CNI 0.1.0 and 0.2.0.
+#[derive(Deserialize)]
+struct Addresses {
+    ips: Option<Vec<Entry>>,
+    ip4: Option<Entry>,
+    ip6: Option<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(alias = "ip")]
+    address: String,
+}
+
+/// The files in a folder that this boot may have written, newest first: of two with one address, that is the live one.
+pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let uptime = fs::read_to_string("/proc/uptime")?;
+    let uptime = uptime.split('.').next().and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+    let booted = uptime.and_then(|uptime| SystemTime::now().checked_sub(uptime + CLOCK_MARGIN));
+    let mut paths: Vec<_> = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+    paths.retain(|path| Some(written(path)) >= booted);
+    paths.sort_by_cached_key(|path| Reverse(written(path)));
+    Ok(paths)
+}
+
+fn written(path: &Path) -> SystemTime {
+    path.metadata().and_then(|file| file.modified()).unwrap_or_else(|_| SystemTime::now())
+}
+
+/// Whether a file's name allows that it is of this network. Only its content can tell `net` from `net-2`.
+pub fn may_be_of(network: &str, path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&format!("{network}-")))
+}
+
+/// `None` if the attachment has ended meanwhile.
+pub fn read(path: &Path) -> Result<Option<CachedResult>, Error> {
+    let Some(bytes) = files::if_there(fs::read(path)).map_err(Error::io(path))? else { return Ok(None) };
+    let parse = || -> Result<_, Box<dyn std::error::Error>> {
+        let CacheFile { container_id, if_name, network_name, cni_args, result } = serde_json::from_slice(&bytes)?;
+        let mut attachment = Attachment::new(&network_name, &container_id, &if_name)?;
+        attachment.name_pod(&cni_args.unwrap_or_default());
+        let entries = result.ips.into_iter().flatten().chain(result.ip4).chain(result.ip6);
+        let addresses = entries.map(|entry| parse_interface_address(&entry.address)).collect::<Result<_, _>>()?;
+        Ok(Some(CachedResult { path: path.into(), attachment, addresses }))
+    };
+    parse()
+        .map_err(|why| Error::new(Code::Decoding, format!("cannot read the cached result {}: {why}", path.display())))
+}
+
+/// Whether the runtime has removed this result. A caller that cannot see its folder knows nothing of that.
+pub fn is_gone(path: &Path) -> bool {
+    path.parent().is_some_and(Path::exists) && matches!(path.try_exists(), Ok(false))
+}
+
+/// The results of all networks in the usual folders: the newest container's first, and of each container those of
+/// `network` first. It fails if a result of `network` is unreadable.
+pub fn read_all(network: &str) -> Result<Vec<CachedResult>, Error> {
+    let mut results = Vec::new();
+    for folder in FOLDERS {
+        let paths = match list(folder.as_ref()) {
+            // The runtime that runs us can read its cache, so a forbidden one is another user's.
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => continue,
+            paths => paths.map_err(Error::io(folder))?,
+        };
+        for path in paths {
+            match read(&path) {
+                Ok(result) => results.extend(result),
+                Err(error) if may_be_of(network, &path) => {
+                    let message = format!("{error}; it may hold a running pod's address, so remove it if it does not");
+                    return Err(Error::new(error.code, message));
+                }
+                Err(error) => warn(error),
+            }
+        }
+    }
+    let started: HashMap<_, _> =
+        results.iter().map(|it| (it.attachment.container.clone(), written(&it.path))).collect();
+    results.sort_by_key(|it| (Reverse(started[&it.attachment.container]), it.attachment.network != network));
+    Ok(results)
+}
