@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
     tonic_prost_build::configure()
-        .build_server(env::var_os("CARGO_FEATURE_SERVER").is_some())
+        .build_server(false)
         .build_transport(false)
         .btree_map(".")
         .compile_fds_with_config(descriptors, messages)?;

@@ -50,8 +50,16 @@ impl Endpoint {
     /// To the first server. It connects on first use, and again after any failure.
     #[doc(hidden)]
     pub fn channel(&self, credentials: Arc<Credentials>) -> Channel {
+        self.channel_with_stream_window(credentials, None)
+    }
+
+    /// With a window, that much may wait unread on each of 1,024 streams, and the others still move.
+    #[doc(hidden)]
+    pub fn channel_with_stream_window(&self, credentials: Arc<Credentials>, window: Option<u32>) -> Channel {
         let settings = |uri: Uri| {
             Channel::builder(uri)
+                .initial_stream_window_size(window)
+                .initial_connection_window_size(window.map(|window| window * 2048))
                 .connect_timeout(CONNECT_TIMEOUT)
                 .http2_keep_alive_interval(KEEP_ALIVE)
                 .keep_alive_timeout(KEEP_ALIVE)

@@ -67,7 +67,7 @@ pub mod wire;
 pub use allocation::{
     AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Conflict, ReleaseOutcome, ReleaseRequest,
 };
-pub use backup::Imported;
+pub use backup::{Export, Imported};
 pub use cidr::{AddressError, Cidr, Family, parse_address};
 pub use client::Client;
 pub use count::Count;
@@ -90,10 +90,16 @@ pub use watch::Changes;
 /// The space that a request is in unless it names another.
 pub const DEFAULT_SPACE: &str = "default";
 
+/// Stands for the name of a pool or an owner that the caller may not see.
+pub const OUT_OF_SCOPE: &str = "(out of scope)";
+
 /// The generated gRPC API. The wire format is stable; these Rust types follow prost and tonic, and are not.
 #[allow(missing_docs, clippy::doc_overindented_list_items, clippy::doc_lazy_continuation)]
 pub mod proto {
     tonic::include_proto!("cidrd.v1");
+
+    /// The service's full name.
+    pub const SERVICE: &str = "cidrd.v1.IpamService";
 
     /// The names of the RPCs.
     pub fn methods() -> impl Iterator<Item = &'static str> {

@@ -13,6 +13,8 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// For a whole connection, so that an idle one is soon gone.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+const REQUEST_BYTES: usize = 16 << 10;
+
 pub trait Monitored: Clone + Send + Sync + 'static {
     fn is_ready(&self) -> bool;
     /// The metrics, brought up to date.
@@ -34,7 +36,10 @@ pub async fn start(address: Option<SocketAddr>, daemon: impl Monitored) -> anyho
             let daemon = daemon.clone();
             let service =
                 service_fn(move |request: Request<_>| answer(daemon.clone(), request.uri().path().to_owned()));
-            let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(REQUEST_BYTES)
+                .serve_connection(TokioIo::new(socket), service);
             tokio::spawn(tokio::time::timeout(PATIENCE, connection));
         }
     });
@@ -45,6 +50,9 @@ async fn answer(daemon: impl Monitored, path: String) -> Result<Response<String>
     let mut response = Response::new(String::new());
     let status = match &*path {
         "/metrics" => {
+            // A daemon clears its gauges and sets them anew, so a scrape that overlapped another would lose series.
+            static SCRAPE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+            let _one_at_a_time = SCRAPE.lock().await;
             response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(OPEN_METRICS));
             encode(response.body_mut(), daemon.metrics().await)
                 .map_or(StatusCode::INTERNAL_SERVER_ERROR, |()| StatusCode::OK)

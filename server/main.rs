@@ -1,20 +1,17 @@
 //! `cidrd`, the server.
 
 mod access;
-mod api;
+mod address;
 mod backup;
-mod connection;
-mod duty;
 mod engine;
-mod first_pools;
 mod flags;
-mod lead;
+mod grpc;
 mod ledger;
-mod listen;
 mod metrics;
+mod monitor;
 mod planted;
-#[cfg(feature = "etcd")]
 mod replica;
+mod run;
 mod service;
 mod store;
 
@@ -27,5 +24,5 @@ fn main() -> ExitCode {
     flags.log.start_logging();
     // Dropping the runtime would wait for a store that is still loading, or that hangs.
     let runtime = tokio::runtime::Runtime::new().map(ManuallyDrop::new).map_err(anyhow::Error::from);
-    cidrd::program::exit_code(runtime.and_then(|runtime| runtime.block_on(service::run(flags))))
+    cidrd::program::exit_code(runtime.and_then(|runtime| runtime.block_on(run::run(flags))))
 }

@@ -1,16 +1,11 @@
 //! The server's Prometheus metrics. None has a label for each owner.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
     sync::{LazyLock, atomic::AtomicU64},
     time::Duration,
 };
 
-use cidrd::{
-    Pool,
-    monitoring::{Monitored, register},
-};
+use cidrd::{Pool, monitoring::register};
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -20,8 +15,6 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-
-use crate::{duty::Duties, ledger::OwnerKey};
 
 type Labels = Vec<(&'static str, String)>;
 type FixedLabel = (&'static str, &'static str);
@@ -84,7 +77,34 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     }
 });
 
+/// What the gauges show. It is read anew for each scrape.
+pub struct State {
+    pub is_serving: bool,
+    pub is_leading: bool,
+    pub store_bytes: Option<u64>,
+    pub pools: Vec<Pool>,
+    /// By space and family.
+    pub conflicts_outside_pools: Vec<(String, cidrd::Family, u64)>,
+}
+
 impl Metrics {
+    pub fn with_state(&self, state: State) -> &Registry {
+        self.serving.set(state.is_serving.into());
+        self.leading.set(state.is_leading.into());
+        if let Some(bytes) = state.store_bytes {
+            self.store_bytes.get_or_create(&Labels::new()).set(bytes as f64);
+        }
+        for gauges in [&self.blocks, &self.full, &self.conflicts, &self.paused] {
+            gauges.clear();
+        }
+        state.pools.iter().for_each(|pool| self.observe_pool(pool));
+        for (space, family, count) in state.conflicts_outside_pools {
+            let labels = vec![("space", space), ("pool", String::new()), ("family", family.as_str().to_lowercase())];
+            self.conflicts.get_or_create(&labels).set(count as f64);
+        }
+        &self.registry
+    }
+
     pub fn observe_call(&self, method: &str, code: tonic::Code, took: Duration) {
         // Any other path would let a caller invent labels.
         let method = ("method", cidrd::proto::methods().find(|&known| known == method).unwrap_or("unknown"));
@@ -115,55 +135,4 @@ impl Metrics {
             }
         }
     }
-}
-
-#[derive(Clone)]
-pub struct Monitor {
-    pub duties: Duties,
-    /// `None` on etcd, which reports its own size.
-    pub data_dir: Option<PathBuf>,
-}
-
-impl Monitored for Monitor {
-    fn is_ready(&self) -> bool {
-        self.duties.borrow().is_serving()
-    }
-
-    async fn metrics(&self) -> &'static Registry {
-        let engine = self.duties.borrow().engine();
-        let read = |ledger: &mut crate::ledger::Ledger, _| {
-            let start = OwnerKey::default();
-            let pools = ledger.pools_at(None, ledger.log().revision(), &start);
-            (Vec::from_iter(pools.into_iter().flatten()), ledger.conflicts_outside_pools())
-        };
-        let state = match engine {
-            Some(engine) => engine.run(read).await.ok(),
-            None => None,
-        };
-        let metrics = &*METRICS;
-        metrics.serving.set(self.is_ready().into());
-        metrics.leading.set(state.is_some().into());
-        if let Some(folder) = &self.data_dir {
-            metrics.store_bytes.get_or_create(&Labels::new()).set(size(folder) as f64);
-        }
-        let (pools, strays) = state.unwrap_or_default();
-        for gauges in [&metrics.blocks, &metrics.full, &metrics.conflicts, &metrics.paused] {
-            gauges.clear();
-        }
-        pools.iter().for_each(|pool| metrics.observe_pool(pool));
-        for (space, family, count) in strays {
-            let labels = vec![("space", space), ("pool", String::new()), ("family", family.as_str().to_lowercase())];
-            metrics.conflicts.get_or_create(&labels).set(count as f64);
-        }
-        &metrics.registry
-    }
-}
-
-fn size(folder: &Path) -> u64 {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| {
-            entry.metadata().ok().map(|file| if file.is_dir() { size(&entry.path()) } else { file.len() })
-        })
-        .sum()
 }

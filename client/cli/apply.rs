@@ -159,7 +159,8 @@ impl Declared {
         };
 
         let was = &current.spec;
-        if (was.kind, &was.parent) != (spec.kind, &spec.parent) {
+        let is_parent_hidden = spec.parent.is_some() && was.parent.as_deref() == Some(cidrd::OUT_OF_SCOPE);
+        if was.kind != spec.kind || (was.parent != spec.parent && !is_parent_hidden) {
             return Err(format!(
                 "pool {}: kind and parent cannot change; delete the pool, and create it anew",
                 spec.name

@@ -37,6 +37,9 @@ pub struct ExportFlags {
 pub struct ImportFlags {
     /// A backup, or - for stdin
     file: PathBuf,
+    /// Accept a backup that lacks what its exporter could not see; those blocks can then be granted again
+    #[arg(long)]
+    allow_partial: bool,
 }
 
 pub async fn export(session: &Session, flags: ExportFlags) -> Result<(), Failure> {
@@ -95,7 +98,12 @@ async fn export_once(session: &Session, path: Option<PathBuf>) -> Result<(), Fai
     }
     let mut draft = folder.map(tempfile::NamedTempFile::new_in).transpose().map_err(writing())?;
     let bar = progress("exporting", "{bytes}", None);
-    let mut chunks = session.client.export().await?;
+    let cidrd::Export { is_partial, mut chunks, .. } = session.client.start_export().await?;
+    if is_partial {
+        bar.suspend(|| {
+            note("warning: this backup is partial, since it lacks what is outside your scope; it cannot restore the server");
+        });
+    }
     while let Some(chunk) = chunks.try_next().await? {
         match &mut draft {
             Some(draft) => draft.write_all(&chunk).map_err(writing())?,
@@ -132,16 +140,20 @@ pub async fn import(session: &Session, flags: ImportFlags) -> Result<(), Failure
             }
         }
     });
-    let imported = session.client.import(futures::stream::poll_fn(move |context| receiver.poll_recv(context))).await;
+    let (client, chunks) = (&session.client, futures::stream::poll_fn(move |context| receiver.poll_recv(context)));
+    let imported = if flags.allow_partial { client.import_partial(chunks).await } else { client.import(chunks).await };
     bar.finish_and_clear();
     if let Ok(error) = read_error.try_recv() {
         return Err(Failure::input(format!("cannot read {}: {error}", flags.file.display())));
     }
-    let cidrd::Imported { pools, allocations, epoch, .. } = imported?;
+    let cidrd::Imported { pools, allocations, epoch, is_partial: partial, .. } = imported?;
+    if partial {
+        note("warning: the backup is partial; adopt the blocks that it lacks before any pool is resumed");
+    }
     session.note_dry_run();
     if !session.dry_run && pools > 0 {
-        note("every pool is paused: agents reopen their own, and `cidrctl pool reopen NAME` reopens the others");
+        note("every pool is paused: agents resume their own, and `cidrctl pool resume NAME` resumes the others");
     }
     let text = || format!("imported {pools} pool(s) and {allocations} allocation(s)\n");
-    session.out.show(text, || json(&proto::ImportResponse { pools, allocations, epoch }))
+    session.out.show(text, || json(&proto::ImportResponse { pools, allocations, epoch, partial }))
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::*;
 use crate::{
-    Count, CreatePoolRequest, Management, Pool, PoolKind, PoolSpec, Strategy, UpdatePoolRequest, Usage, parse_address,
+    Count, CreatePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, Strategy, UpdatePoolRequest, Usage,
+    parse_address,
 };
 
 pub(super) fn encode_kind(kind: Option<PoolKind>) -> i32 {
@@ -200,9 +201,11 @@ impl TryFrom<proto::UpdatePoolRequest> for UpdatePoolRequest {
         if paths.is_empty() {
             return Err(FieldError::new("update_mask", "is required; name the fields to replace, such as \"ranges\""));
         }
+        let named: Vec<PoolField> = parse_each("update_mask", &paths, str::parse)?;
         Ok(Self {
             spec: required("pool", request.pool)?.try_into()?,
-            fields: parse_each("update_mask", &paths, str::parse)?,
+            // Each once, however often it is named, since each is copied in the server's writer.
+            fields: PoolField::ALL.iter().copied().filter(|field| named.contains(field)).collect(),
             revision: decode_precondition(request.revision, &request.epoch),
             allow_stranded_blocks: request.allow_stranded_blocks,
         })

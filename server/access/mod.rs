@@ -1,20 +1,26 @@
 //! Who may do what.
 
 mod policy;
+mod redact;
 mod scope;
 mod tls;
 
-use std::{convert::Infallible, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    fs,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use tokio::sync::watch;
 
 use self::policy::Policy;
 pub use self::{
-    policy::Unknown,
+    policy::Unauthenticated,
     scope::{Denied, Role, Scope},
     tls::{Presented, Tls},
 };
-use crate::connection::Peer;
 
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
 
@@ -38,6 +44,34 @@ pub struct AccessFlags {
     insecure: bool,
 }
 
+/// The other end of a connection.
+#[derive(Debug, Default)]
+pub struct Peer {
+    /// What history records if the caller has no other name.
+    pub name: String,
+    pub is_unix: bool,
+    pub certificate: Option<Presented>,
+}
+
+/// An authenticated caller.
+pub struct Identity {
+    pub scope: Arc<Scope>,
+    /// When its certificate, or one in its chain, expires.
+    expires: Option<SystemTime>,
+    policy: watch::Receiver<Option<Arc<Policy>>>,
+}
+
+impl Identity {
+    /// Resolves when the caller must be authenticated again.
+    pub async fn outdated(mut self) {
+        let left = self.expires.map(|time| time.duration_since(SystemTime::now()).unwrap_or_default());
+        tokio::select! {
+            _ = self.policy.changed() => {}
+            () = tokio::time::sleep(left.unwrap_or_default()), if left.is_some() => {}
+        }
+    }
+}
+
 /// What the files say now.
 #[derive(Clone)]
 pub struct Access {
@@ -50,6 +84,20 @@ impl AccessFlags {
     #[cfg(feature = "etcd")]
     pub fn has_tls(&self) -> bool {
         self.tls_cert_file.is_some()
+    }
+
+    /// The flags that are given, and have no effect on these listeners.
+    pub fn warnings(&self, has_tcp: bool, is_local: bool) -> impl Iterator<Item = &'static str> {
+        let is_secure = self.tls_cert_file.is_some() && self.access_file.is_some();
+        let warnings = [
+            (
+                self.tls_cert_file.is_some() && !has_tcp,
+                "the TLS flags have no effect, since --listen has no TCP address",
+            ),
+            (self.insecure && is_local, "--insecure has no effect, since --listen has only local addresses"),
+            (self.insecure && !is_local && is_secure, "--insecure has no effect: TLS and the access file still apply"),
+        ];
+        warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning))
     }
 
     pub fn allows_other_hosts(&self) -> bool {
@@ -68,19 +116,21 @@ impl Access {
         self.tls.borrow().clone()
     }
 
-    /// Signals each change of the callers.
-    pub fn changes(&self) -> watch::Receiver<Option<Arc<Policy>>> {
-        self.policy.subscribe()
-    }
-
-    pub fn authenticate(&self, peer: &Peer, authorization: Option<&[u8]>) -> Result<Arc<Scope>, Unknown> {
-        match &*self.policy.borrow() {
+    pub fn authenticate(&self, peer: &Peer, authorization: Option<&[u8]>) -> Result<Identity, Unauthenticated> {
+        let mut policy = self.policy.subscribe();
+        let (scope, expires) = match &*policy.borrow_and_update() {
             // A socket's file mode is its guard. Whoever sends a token there asks to be held to it.
             Some(policy) if !peer.is_unix || authorization.is_some() => {
-                policy.identify(peer.certificate.as_ref().zip(self.tls.borrow().as_ref()), authorization)
+                policy.identify(peer.certificate.as_ref().zip(self.tls.borrow().as_ref()), authorization)?
             }
-            _ => Ok(Scope::unbounded(peer.name.clone()).into()),
-        }
+            _ => (Scope::unbounded(peer.name.clone()).into(), None),
+        };
+        Ok(Identity { scope, expires, policy })
+    }
+
+    /// A caller that another replica has authenticated.
+    pub fn vouched_for(&self, scope: Arc<Scope>) -> Identity {
+        Identity { scope, expires: None, policy: self.policy.subscribe() }
     }
 
     /// Follows the files. One that cannot be used leaves the last good one in force.
@@ -105,6 +155,9 @@ impl Access {
 
     fn load_policy(&self) -> anyhow::Result<()> {
         let policy = self.flags.access_file.as_deref().map(Policy::read).transpose()?;
+        for warning in policy.iter().flat_map(|policy| policy.warnings(self.flags.tls_client_ca_file.is_some())) {
+            tracing::warn!("in the access file, {warning}");
+        }
         self.policy.send_replace(policy.map(Arc::new));
         Ok(())
     }
@@ -118,5 +171,3 @@ impl Access {
         Ok(())
     }
 }
-
-pub type PolicyChanges = watch::Receiver<Option<Arc<Policy>>>;

@@ -1,6 +1,6 @@
 //! The access file: the callers, and how each is recognised.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{fs, path::Path, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
@@ -8,7 +8,10 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
-use super::{Presented, Role, Scope, Tls};
+use super::{
+    scope::{Role, Scope},
+    tls::{Presented, Tls},
+};
 use crate::ledger::limits;
 
 const SHORTEST_TOKEN: usize = 16;
@@ -16,7 +19,7 @@ const FORM: &str = "each of `callers` has name, role (reader, allocator or admin
                     and optionally the lists spaces and pools, owner_prefix, and adopt_outside_pools (true or false)";
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unknown {
+pub enum Unauthenticated {
     #[error("this server needs a bearer token or a client certificate")]
     Anonymous,
     #[error("the bearer token is not known")]
@@ -93,41 +96,64 @@ impl Policy {
         parse().with_context(|| format!("cannot use the access file {}", path.display()))
     }
 
+    /// What the file says that can have no effect.
+    pub fn warnings(&self, trusts_client_certificates: bool) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for Caller { certificate, scope, .. } in &self.0 {
+            let name = &scope.name;
+            if certificate.is_some() && !trusts_client_certificates {
+                warnings.push(format!("the certificate of {name:?} has no effect without --tls-client-ca-file"));
+            }
+            for pattern in scope.spaces.iter().chain(&scope.pools).flatten().filter(|pattern| *pattern != "*") {
+                if limits::name("", pattern.strip_suffix('*').unwrap_or(pattern)).is_err() {
+                    warnings.push(format!("{pattern:?} of {name:?} matches nothing; only a final \"*\" is a wildcard"));
+                }
+            }
+            if scope.owner_prefix.as_ref().is_some_and(|prefix| prefix.ends_with('*')) {
+                warnings.push(format!("the \"*\" in the owner_prefix of {name:?} is no wildcard; leave it out"));
+            }
+        }
+        warnings
+    }
+
+    /// The caller's scope and, if it was known by a certificate, when that expires.
     pub fn identify(
         &self,
         certificate: Option<(&Presented, &Tls)>,
         authorization: Option<&[u8]>,
-    ) -> Result<Arc<Scope>, Unknown> {
+    ) -> Result<(Arc<Scope>, Option<SystemTime>), Unauthenticated> {
+        let mut expires = None;
         let caller = match (authorization, certificate) {
             (Some(header), _) => {
                 let (_, token) = header
                     .split_at_checked(7)
                     .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
-                    .ok_or(Unknown::Token)?;
+                    .ok_or(Unauthenticated::Token)?;
                 let digest: [u8; 32] = Sha256::digest(token.trim_ascii()).into();
                 // Every token is compared, so that the time does not tell which one matched.
                 let matching =
                     self.0.iter().filter(|caller| caller.token.is_some_and(|token| token.ct_eq(&digest).into()));
-                matching.fold(None, |found, caller| found.or(Some(caller))).ok_or(Unknown::Token)?
+                matching.fold(None, |found, caller| found.or(Some(caller))).ok_or(Unauthenticated::Token)?
             }
             (None, Some((presented, tls))) => {
-                let names = names(tls.verify(presented).map_err(|why| Unknown::Untrusted(why.to_string()))?)?;
+                let names = names(presented.leaf())?;
+                expires = Some(tls.verify(presented).map_err(|why| Unauthenticated::Untrusted(why.to_string()))?);
                 self.0
                     .iter()
                     .find(|caller| caller.certificate.as_ref().is_some_and(|name| names.contains(name)))
-                    .ok_or(Unknown::Certificate)?
+                    .ok_or(Unauthenticated::Certificate)?
             }
-            (None, None) => return Err(Unknown::Anonymous),
+            (None, None) => return Err(Unauthenticated::Anonymous),
         };
-        Ok(caller.scope.clone())
+        Ok((caller.scope.clone(), expires))
     }
 }
 
-/// A verified certificate's common name, DNS names and URIs. A connection can outlast it, so each call checks its dates.
-fn names(der: &[u8]) -> Result<Vec<String>, Unknown> {
-    let (_, certificate) = parse_x509_certificate(der).map_err(|_| Unknown::Certificate)?;
-    if !certificate.validity().is_valid() {
-        return Err(Unknown::Expired);
+/// A certificate's common name, DNS names and URIs.
+fn names(der: &[u8]) -> Result<Vec<String>, Unauthenticated> {
+    let (_, certificate) = parse_x509_certificate(der).map_err(|_| Unauthenticated::Certificate)?;
+    if certificate.validity().not_after < x509_parser::time::ASN1Time::now() {
+        return Err(Unauthenticated::Expired);
     }
     let alternative = certificate.subject_alternative_name().ok().flatten();
     let alternative = alternative.iter().flat_map(|names| &names.value.general_names).filter_map(|name| match name {

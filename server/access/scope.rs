@@ -1,13 +1,8 @@
 //! What one caller may see and change.
 
-use std::sync::Arc;
-
 use cidrd::{AdoptRequest, Allocation, Change, Event, Pool, PoolSpec};
 
-use crate::ledger::{Backup, Ledger, Refusal};
-
-/// Stands for a name that the caller may not see.
-const WITHHELD: &str = "(out of scope)";
+use crate::ledger::Ledger;
 
 /// Each may do all that the one before it may.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize)]
@@ -57,6 +52,10 @@ impl Scope {
         allows(&self.spaces, space) && allows(&self.pools, pool)
     }
 
+    pub fn has_owner(&self, owner: &str) -> bool {
+        self.owner_prefix.as_ref().is_none_or(|prefix| owner.starts_with(prefix))
+    }
+
     pub fn sees_pool(&self, Pool { spec, .. }: &Pool) -> bool {
         self.has_pool(&spec.space, &spec.name)
     }
@@ -77,38 +76,44 @@ impl Scope {
             || event.pool.iter().flat_map(Change::sides).any(|pool| self.sees_pool(pool))
     }
 
-    pub fn check(&self, is_allowed: bool, what: impl FnOnce() -> String) -> Result<(), Refusal> {
-        if is_allowed { Ok(()) } else { Err(Denied { caller: self.name.clone(), what: what() }.into()) }
+    pub fn check(&self, is_allowed: bool, what: impl FnOnce() -> String) -> Result<(), Denied> {
+        if is_allowed { Ok(()) } else { Err(Denied { caller: self.name.clone(), what: what() }) }
     }
 
-    pub fn check_role(&self, needed: Role) -> Result<(), Refusal> {
+    pub fn check_role(&self, needed: Role) -> Result<(), Denied> {
         self.check(self.role >= needed, || format!("do this, which needs the role {needed:?}").to_lowercase())
     }
 
-    pub fn check_space(&self, space: &str) -> Result<(), Refusal> {
+    pub fn check_space(&self, space: &str) -> Result<(), Denied> {
         self.check(allows(&self.spaces, space), || format!("use space {space:?}"))
     }
 
-    pub fn check_pool(&self, space: &str, pool: &str) -> Result<(), Refusal> {
+    pub fn check_pool(&self, space: &str, pool: &str) -> Result<(), Denied> {
         self.check_space(space)?;
         self.check(allows(&self.pools, pool), || format!("use pool {pool:?}"))
     }
 
     /// Carving takes from the parent, so that must be in scope too.
-    pub fn check_pool_and_parent(&self, spec: &PoolSpec) -> Result<(), Refusal> {
+    pub fn check_pool_and_parent(&self, spec: &PoolSpec) -> Result<(), Denied> {
         [&spec.name].into_iter().chain(&spec.parent).try_for_each(|pool| self.check_pool(&spec.space, pool))
     }
 
-    pub fn check_owner(&self, ledger: &Ledger, space: &str, owner: &str) -> Result<(), Refusal> {
+    /// For a pool that exists. The refusal does not name the parent, which the caller may not see.
+    pub fn check_parent(&self, spec: &PoolSpec) -> Result<(), Denied> {
+        self.check(spec.parent.iter().all(|parent| allows(&self.pools, parent)), || {
+            format!("take more from the parent of pool {:?}", spec.name)
+        })
+    }
+
+    pub fn check_owner(&self, ledger: &Ledger, space: &str, owner: &str) -> Result<(), Denied> {
         self.check_space(space)?;
-        let has_prefix = self.owner_prefix.as_ref().is_none_or(|prefix| owner.starts_with(prefix));
-        self.check(has_prefix && (self.is_unbounded() || self.sees_holder(ledger, space, owner)), || {
+        self.check(self.has_owner(owner) && (self.is_unbounded() || self.sees_holder(ledger, space, owner)), || {
             format!("use owner {owner:?}")
         })
     }
 
     /// An adopted block stops every grant under it, so a bounded caller may not put one just anywhere.
-    pub fn check_adoption(&self, ledger: &Ledger, request: &AdoptRequest) -> Result<(), Refusal> {
+    pub fn check_adoption(&self, ledger: &Ledger, request: &AdoptRequest) -> Result<(), Denied> {
         if self.pools.is_none() && !self.adopts_only_in_pools {
             return Ok(());
         }
@@ -130,7 +135,7 @@ impl Scope {
     }
 
     /// A pool takes in the blocks that are held inside its ranges, and its admins could then release them.
-    pub fn check_new_ranges(&self, ledger: &Ledger, spec: &PoolSpec) -> Result<(), Refusal> {
+    pub fn check_new_ranges(&self, ledger: &Ledger, spec: &PoolSpec) -> Result<(), Denied> {
         // An owner prefix guards other owners wherever their blocks are, but not from being adopted over.
         if !self.adopts_only_in_pools && (self.pools.is_none() || self.owner_prefix.is_some()) {
             return Ok(());
@@ -144,48 +149,5 @@ impl Scope {
 
     pub fn sees_holder(&self, ledger: &Ledger, space: &str, owner: &str) -> bool {
         ledger.held_by(space, owner).is_none_or(|held| self.sees(&held))
-    }
-
-    /// Takes the names of other callers' owners and pools out of a refusal.
-    pub fn redact(&self, ledger: &Ledger, space: &str, mut refusal: Refusal) -> Refusal {
-        match &mut refusal {
-            Refusal::BlockTaken { holder, .. } | Refusal::RangeInUse { holder, .. }
-                if !self.sees_holder(ledger, space, holder) =>
-            {
-                *holder = WITHHELD.into();
-            }
-            Refusal::PoolOverlap { pool, .. }
-            | Refusal::PoolHasChildren { child: pool, .. }
-            | Refusal::BlockDelegated { child: pool, .. }
-                if !allows(&self.pools, pool) =>
-            {
-                *pool = WITHHELD.into();
-            }
-            _ => {}
-        }
-        refusal
-    }
-
-    /// The part of a backup that the caller may see, as a backup that can be imported.
-    pub fn narrow(&self, mut backup: Backup) -> Backup {
-        if self.is_unbounded() {
-            return backup;
-        }
-        backup.pools.retain(|pool| self.sees_pool(pool));
-        for pool in &mut backup.pools {
-            if pool.spec.parent.as_ref().is_some_and(|parent| !allows(&self.pools, parent)) {
-                Arc::make_mut(pool).spec.parent = None;
-            }
-        }
-        backup.cursors.retain(|cursor| self.has_pool(&cursor.space, &cursor.pool));
-        let pools = &backup.pools;
-        backup.cooling.retain(|block| {
-            let is_in = |pool: &Arc<Pool>| {
-                pool.spec.space == block.space && pool.spec.ranges.iter().any(|range| range.contains(block.cidr))
-            };
-            self.owner_prefix.as_ref().is_none_or(|prefix| block.owner.starts_with(prefix)) && pools.iter().any(is_in)
-        });
-        backup.allocations.retain(|allocation| self.sees(allocation));
-        backup
     }
 }

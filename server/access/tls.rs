@@ -4,6 +4,7 @@ use std::{
     io,
     path::Path,
     sync::{Arc, Mutex, PoisonError},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Context;
@@ -29,7 +30,24 @@ use tokio_rustls::{
 pub struct Presented {
     leaf: CertificateDer<'static>,
     chain: Vec<CertificateDer<'static>>,
-    trusted_by: Mutex<Option<Arc<dyn ClientCertVerifier>>>,
+    /// The authorities that last trusted it, and until when that verdict holds.
+    trusted_by: Mutex<Option<(Arc<dyn ClientCertVerifier>, SystemTime)>>,
+}
+
+impl Presented {
+    /// In DER.
+    pub fn leaf(&self) -> &[u8] {
+        &self.leaf
+    }
+
+    /// When the next of its certificates expires. One that has expired already is not on the trusted path.
+    fn next_expiry(&self, now: SystemTime) -> SystemTime {
+        let ends = self.chain.iter().chain([&self.leaf]).filter_map(|der| {
+            let last_second = x509_parser::parse_x509_certificate(der).ok()?.1.validity().not_after.timestamp();
+            SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(u64::try_from(last_second).ok()? + 1))
+        });
+        ends.filter(|&end| end > now).min().unwrap_or(now)
+    }
 }
 
 #[derive(Clone)]
@@ -65,14 +83,18 @@ impl Tls {
         Ok((stream, presented))
     }
 
-    /// The client's certificate in DER, if these authorities trust it.
-    pub fn verify<'a>(&self, presented: &'a Presented) -> Result<&'a [u8], Error> {
-        let mut trusted_by = presented.trusted_by.lock().unwrap_or_else(PoisonError::into_inner);
-        if !trusted_by.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, &self.clients)) {
-            self.clients.verify_client_cert(&presented.leaf, &presented.chain, UnixTime::now())?;
-            *trusted_by = Some(self.clients.clone());
+    /// Until when these authorities trust a client's certificate.
+    pub fn verify(&self, presented: &Presented) -> Result<SystemTime, Error> {
+        let (mut trusted_by, now) =
+            (presented.trusted_by.lock().unwrap_or_else(PoisonError::into_inner), SystemTime::now());
+        if let Some((authorities, until)) = &*trusted_by
+            && Arc::ptr_eq(authorities, &self.clients)
+            && now < *until
+        {
+            return Ok(*until);
         }
-        Ok(&presented.leaf)
+        self.clients.verify_client_cert(&presented.leaf, &presented.chain, UnixTime::now())?;
+        Ok(trusted_by.insert((self.clients.clone(), presented.next_expiry(now))).1)
     }
 }
 

@@ -106,7 +106,7 @@ impl Writer {
         let mut commands = Vec::new();
         while self.queue.blocking_recv_many(&mut commands, BATCH_COMMANDS) > 0 {
             let now = SystemTime::now();
-            self.ledger.thaw(now);
+            self.ledger.end_cooldowns(now);
             self.ledger.trim(&self.retention, now);
             let mut replies = Vec::new();
             for command in commands.drain(..) {

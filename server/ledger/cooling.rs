@@ -1,7 +1,8 @@
 //! Freed blocks that wait out a cooldown.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -9,9 +10,12 @@ use cidrd::{Cidr, cidr_index::CidrIndex};
 
 use super::CoolingBlock;
 
+/// Each with the end of its cooldown. A clone is a snapshot, and costs nothing until one side changes.
+pub type CoolingBlocks = imbl::OrdMap<Cidr, Arc<(CoolingBlock, SystemTime)>>;
+
 #[derive(Default)]
 pub struct Cooling {
-    blocks: HashMap<Cidr, (CoolingBlock, SystemTime)>,
+    blocks: CoolingBlocks,
     by_address: CidrIndex<()>,
     by_end: BTreeSet<(SystemTime, Cidr)>,
 }
@@ -23,11 +27,11 @@ impl Cooling {
         self.remove(cidr);
         self.by_address.insert(cidr, ());
         self.by_end.insert((end, cidr));
-        self.blocks.insert(cidr, (block, end));
+        self.blocks.insert(cidr, (block, end).into());
     }
 
     pub fn remove(&mut self, cidr: Cidr) -> Option<CoolingBlock> {
-        let (block, end) = self.blocks.remove(&cidr)?;
+        let (block, end) = Arc::unwrap_or_clone(self.blocks.remove(&cidr)?);
         self.by_address.remove(cidr, ());
         self.by_end.remove(&(end, cidr));
         Some(block)
@@ -35,11 +39,11 @@ impl Cooling {
 
     /// The blocks that overlap `cidr`, each with the end of its cooldown.
     pub fn overlapping(&self, cidr: Cidr) -> impl Iterator<Item = &(CoolingBlock, SystemTime)> {
-        self.by_address.overlapping(cidr).filter_map(|(found, ())| self.blocks.get(&found))
+        self.by_address.overlapping(cidr).filter_map(|(found, ())| self.blocks.get(&found).map(Arc::as_ref))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &CoolingBlock> {
-        self.by_address.iter().filter_map(|(found, ())| Some(&self.blocks.get(&found)?.0))
+    pub fn snapshot(&self) -> CoolingBlocks {
+        self.blocks.clone()
     }
 
     pub fn first_to_end(&self) -> Option<(SystemTime, Cidr)> {

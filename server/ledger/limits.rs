@@ -113,6 +113,11 @@ pub fn filter(filter: &Filter) -> Result<(), Refusal> {
     at_most("selector", filter.selector.to_string().len(), SELECTOR_BYTES, "bytes")
 }
 
+/// Before a selector is parsed. The limit is on its canonical form, so this leaves room for spaces and repeats.
+pub fn selector_text(text: &str) -> Result<(), Refusal> {
+    if text.len() > 16 * SELECTOR_BYTES { at_most("selector", text.len(), SELECTOR_BYTES, "bytes") } else { Ok(()) }
+}
+
 pub fn labels(labels: &Labels) -> Result<(), Refusal> {
     at_most("labels", labels.iter().len(), LABELS, "entries")?;
     labels.iter().try_for_each(|(key, value)| {

@@ -91,7 +91,7 @@ pub struct Ledger {
     log: Log,
     departures: Departures,
     /// No cooldown ends before this.
-    next_thaw: Option<SystemTime>,
+    next_cooldown_end: Option<SystemTime>,
     /// Each inner list is one command's, and must be stored whole or not at all.
     writes: Vec<Vec<Write>>,
 }
@@ -119,8 +119,8 @@ impl Ledger {
         let mut departures = Departures::default();
         let log = Log::new(facts.revision, facts.oldest_time, facts.events);
         log.events().for_each(|event| departures.note(event));
-        let next_thaw = spaces.values().filter_map(Space::next_thaw).min();
-        Self { spaces, log, departures, next_thaw, writes: Vec::new() }
+        let next_cooldown_end = spaces.values().filter_map(Space::next_cooldown_end).min();
+        Self { spaces, log, departures, next_cooldown_end, writes: Vec::new() }
     }
 
     pub fn log(&self) -> &Log {
@@ -137,16 +137,16 @@ impl Ledger {
     }
 
     /// Frees the blocks whose cooldown is over.
-    pub fn thaw(&mut self, now: SystemTime) {
-        if self.next_thaw.is_none_or(|next| now < next) {
+    pub fn end_cooldowns(&mut self, now: SystemTime) {
+        if self.next_cooldown_end.is_none_or(|next| now < next) {
             return;
         }
         for (name, space) in &mut self.spaces {
-            let cooled = space.thaw(now).into_iter();
+            let cooled = space.end_cooldowns(now).into_iter();
             self.writes.extend(cooled.map(|cidr| vec![Write::Cooled { space: name.clone(), cidr }]));
         }
         self.spaces.retain(|_, space| !space.is_empty());
-        self.next_thaw = self.spaces.values().filter_map(Space::next_thaw).min();
+        self.next_cooldown_end = self.spaces.values().filter_map(Space::next_cooldown_end).min();
     }
 
     /// Drops the history that is past its retention.
@@ -175,7 +175,7 @@ impl Ledger {
     fn in_space<T>(&mut self, name: &str, change: impl FnOnce(&mut Space) -> T) -> T {
         let space = self.spaces.entry(name.to_owned()).or_default();
         let outcome = change(space);
-        self.next_thaw = self.next_thaw.into_iter().chain(space.next_thaw()).min();
+        self.next_cooldown_end = self.next_cooldown_end.into_iter().chain(space.next_cooldown_end()).min();
         if space.is_empty() {
             self.spaces.remove(name);
         }

@@ -22,6 +22,10 @@ impl Ledger {
         Ok(space.report(state))
     }
 
+    pub fn pool_spec(&self, space: &str, name: &str) -> Option<&PoolSpec> {
+        Some(self.spaces.get(space)?.pool(name)?.spec())
+    }
+
     pub fn cooling_in(&self, space: &str, name: &str, most: usize) -> Result<Vec<Cidr>, Refusal> {
         let (space, state) = self.find_pool(space, name, None)?;
         let cooling = state.spec().ranges.iter().flat_map(|&range| space.cooling().overlapping(range));

@@ -15,9 +15,6 @@ pub enum Refusal {
     #[error("{field}: {actual} {unit} is over the limit of {limit}")]
     OverLimit { field: &'static str, actual: usize, limit: usize, unit: &'static str },
 
-    #[error(transparent)]
-    Denied(#[from] crate::access::Denied),
-
     #[error("there is no pool {pool:?} in space {space:?}; create it, or check the name and the space")]
     PoolNotFound { space: String, pool: String },
     #[error("{owner:?} holds nothing in space {space:?}")]
@@ -53,6 +50,8 @@ pub enum Refusal {
     BlockTaken { cidr: Cidr, block: Cidr, holder: String },
     #[error("{subject:?} is not at revision {expected} of this epoch; read it again, and retry")]
     RevisionMismatch { subject: String, expected: u64 },
+    #[error("the store is in another epoch than the request names: it was replaced or restored; read again, and retry")]
+    EpochMismatch,
 
     #[error(
         "pool {pool:?} has no free {family} /{length}: {}; add a range, or release a block",

@@ -10,6 +10,7 @@ use cidrd::{Allocation, Cidr, Filter, Pool, Revision};
 
 use super::{
     CoolingBlock, Cursor, Ledger, Log, Refusal,
+    cooling::CoolingBlocks,
     space::{Allocations, Space},
 };
 
@@ -22,12 +23,23 @@ pub struct Snapshot {
     pub log: Log,
 }
 
-/// Every fact but history.
+/// Every fact but history. It shares its allocations and cooling blocks with the ledger, so it is cheap to hold.
 pub struct Backup {
+    pub revision: Revision,
     pub pools: Vec<Arc<Pool>>,
-    pub allocations: Snapshot,
-    pub cooling: Vec<CoolingBlock>,
     pub cursors: Vec<Cursor>,
+    allocations: Vec<Allocations>,
+    cooling: Vec<CoolingBlocks>,
+}
+
+impl Backup {
+    pub fn allocations(&self) -> impl Iterator<Item = Arc<Allocation>> + use<> {
+        self.allocations.clone().into_iter().flatten().map(|(_, allocation)| allocation)
+    }
+
+    pub fn cooling(&self) -> impl Iterator<Item = CoolingBlock> + use<> {
+        self.cooling.clone().into_iter().flatten().map(|(_, entry)| entry.0.clone())
+    }
 }
 
 impl Ledger {
@@ -59,8 +71,9 @@ impl Ledger {
         });
         Backup {
             pools: pools().map(|state| state.pool.clone()).collect(),
-            allocations: self.snapshot(None),
-            cooling: self.spaces.values().flat_map(|space| space.cooling().iter().cloned()).collect(),
+            revision: self.log.revision().clone(),
+            allocations: self.spaces.values().map(|space| space.allocations().clone()).collect(),
+            cooling: self.spaces.values().map(|space| space.cooling().snapshot()).collect(),
             cursors: cursors.collect(),
         }
     }
@@ -132,15 +145,5 @@ impl Snapshot {
                 .take_while(move |(owner, _)| owner.starts_with(prefix))
         });
         candidates.map(|(_, allocation)| &**allocation).filter(|allocation| filter.matches(allocation))
-    }
-
-    pub fn retain(&mut self, keep: impl Fn(&Allocation) -> bool) {
-        for allocations in self.spaces.values_mut() {
-            *allocations = std::mem::take(allocations).into_iter().filter(|(_, allocation)| keep(allocation)).collect();
-        }
-    }
-
-    pub fn into_allocations(self) -> impl Iterator<Item = Arc<Allocation>> {
-        self.spaces.into_values().flatten().map(|(_, allocation)| allocation)
     }
 }

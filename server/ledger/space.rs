@@ -26,11 +26,11 @@ pub struct Space {
     /// Every allocation's blocks, with its owner.
     held: CidrIndex<Arc<str>>,
     /// By pool, or `None` for the blocks in no pool.
-    tallies: HashMap<(Option<String>, Family), Tally>,
+    counts: HashMap<(Option<String>, Family), BlockCounts>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-struct Tally {
+struct BlockCounts {
     held: u64,
     conflicts: u64,
 }
@@ -38,7 +38,7 @@ struct Tally {
 /// Queries.
 impl Space {
     pub fn is_empty(&self) -> bool {
-        self.pools.is_empty() && self.allocations.is_empty() && self.next_thaw().is_none()
+        self.pools.is_empty() && self.allocations.is_empty() && self.next_cooldown_end().is_none()
     }
 
     pub fn pool(&self, name: &str) -> Option<&PoolState> {
@@ -61,7 +61,7 @@ impl Space {
         &self.held
     }
 
-    pub fn next_thaw(&self) -> Option<SystemTime> {
+    pub fn next_cooldown_end(&self) -> Option<SystemTime> {
         self.cooling.first_to_end().map(|(end, _)| end)
     }
 
@@ -89,7 +89,7 @@ impl Space {
     }
 
     pub fn conflicts_outside_pools(&self, family: Family) -> Option<u64> {
-        self.tallies.get(&(None, family)).map(|tally| tally.conflicts)
+        self.counts.get(&(None, family)).map(|count| count.conflicts)
     }
 
     /// A pool with its usage.
@@ -98,8 +98,8 @@ impl Space {
         let mut pool = Pool::clone(&state.pool);
         pool.usage = state.room().collect();
         for usage in &mut pool.usage {
-            let tally = self.tallies.get(&(Some(spec.name.clone()), usage.family)).copied().unwrap_or_default();
-            (usage.held, usage.conflicts) = (tally.held, tally.conflicts);
+            let count = self.counts.get(&(Some(spec.name.clone()), usage.family)).copied().unwrap_or_default();
+            (usage.held, usage.conflicts) = (count.held, count.conflicts);
             let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
             let cooling = ranges.flat_map(|&range| self.cooling.overlapping(range));
             let is_ours = |cidr| self.home_of(cidr).is_some_and(|(_, home)| home.spec().name == spec.name);
@@ -235,7 +235,7 @@ impl Space {
     }
 
     /// Frees the blocks whose cooldown is over, and returns them.
-    pub fn thaw(&mut self, now: SystemTime) -> Vec<Cidr> {
+    pub fn end_cooldowns(&mut self, now: SystemTime) -> Vec<Cidr> {
         let mut cooled = Vec::new();
         while let Some((_, cidr)) = self.cooling.first_to_end().filter(|&(end, _)| end <= now) {
             self.cooling.remove(cidr);
@@ -245,7 +245,7 @@ impl Space {
         cooled
     }
 
-    /// The one place that changes `allocations`, so that the tallies follow.
+    /// The one place that changes `allocations`, so that the counts follow.
     fn store(&mut self, owner: Arc<str>, after: Option<Arc<Allocation>>) -> Option<Arc<Allocation>> {
         let before = match after.clone() {
             Some(allocation) => self.allocations.insert(owner, allocation),
@@ -254,11 +254,11 @@ impl Space {
         for (allocation, step) in [(&after, 1), (&before, -1)] {
             for block in allocation.iter().flat_map(|allocation| &allocation.blocks) {
                 let key = (block.pool.clone(), block.cidr.family());
-                let tally = self.tallies.entry(key.clone()).or_default();
-                tally.held = tally.held.saturating_add_signed(step);
-                tally.conflicts = tally.conflicts.saturating_add_signed(step * i64::from(block.conflict));
-                if tally.held == 0 {
-                    self.tallies.remove(&key);
+                let count = self.counts.entry(key.clone()).or_default();
+                count.held = count.held.saturating_add_signed(step);
+                count.conflicts = count.conflicts.saturating_add_signed(step * i64::from(block.conflict));
+                if count.held == 0 {
+                    self.counts.remove(&key);
                 }
             }
         }

@@ -6,12 +6,10 @@ use cidrd::Endpoint;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{
-    api::TermSecret,
-    store::etcd::{
-        Etcd, EtcdError, Keys,
-        wire::{Compare, Operation, Txn},
-    },
+use super::role::TermSecret;
+use crate::store::etcd::{
+    Etcd, EtcdError, Keys,
+    wire::{Compare, Operation, Txn},
 };
 
 /// A watch can be compacted away, or sit on a member that is cut off. So the key is also read this often.
@@ -30,7 +28,7 @@ impl Record {
     }
 }
 
-pub enum Standing {
+pub enum Outcome {
     /// The term is the revision at which the key was created.
     Leading {
         term: i64,
@@ -55,13 +53,13 @@ impl Election {
     }
 
     /// Finds the leader, or becomes it.
-    pub async fn campaign(&mut self, address: &Endpoint) -> Result<Standing, EtcdError> {
+    pub async fn campaign(&mut self, address: &Endpoint) -> Result<Outcome, EtcdError> {
         loop {
             self.resign().await?;
             let (found, revision) = self.etcd.get(self.keys.leader()).await?;
             self.revision = revision;
             if let Some(entry) = found {
-                return Ok(Standing::Following(serde_json::from_slice(&entry.value).unwrap_or_default()));
+                return Ok(Outcome::Following(serde_json::from_slice(&entry.value).unwrap_or_default()));
             }
             let lease = *self.lease.insert(self.etcd.grant_lease(self.duration).await?);
             let record = Record { address: address.to_string(), secret: uuid::Uuid::new_v4().to_string() };
@@ -72,7 +70,7 @@ impl Election {
             };
             let outcome = self.etcd.write(claim).await?;
             if outcome.succeeded {
-                return Ok(Standing::Leading { term: outcome.header.revision, secret: record.secret() });
+                return Ok(Outcome::Leading { term: outcome.header.revision, secret: record.secret() });
             }
         }
     }

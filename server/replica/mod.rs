@@ -1,174 +1,18 @@
-//! One of several servers on one etcd. It leads, or forwards to the one that does.
-//!
-//! Nothing here is needed for safety: that is the fence in each of the store's transactions. The lease
-//! only decides when another replica may take over.
+//! Who leads. A server on sled always does; replicas on etcd elect one of their number.
 
+#[cfg(feature = "etcd")]
 mod election;
+pub mod first_pools;
+mod flags;
+mod leader;
+#[cfg(feature = "etcd")]
+mod on_etcd;
+mod role;
 
-use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
-
-use anyhow::{Context, bail, ensure};
-use cidrd::{Credentials, Endpoint};
-use tracing::{info, warn};
-
-use self::election::{Election, Standing};
-use crate::{
-    api::{Leader, TermSecret},
-    duty::{Duty, Gate},
+#[cfg(feature = "etcd")]
+pub use self::on_etcd::Replica;
+pub use self::{
     flags::EtcdFlags,
-    lead::Lead,
-    listen::Address,
-    store::{
-        StoreError,
-        etcd::{Etcd, EtcdStore, Keys, Login},
-    },
+    leader::Leader,
+    role::{Leadership, RemoteLeader, ReplicaRole, RoleChanges, STREAM_WINDOW},
 };
-
-/// After a failure. It also gives the other replicas the first try.
-const PAUSE: Duration = Duration::from_millis(200);
-
-pub struct Replica {
-    election: Election,
-    advertise: Option<String>,
-    has_tls: bool,
-    leader_credentials: Arc<Credentials>,
-    /// What the gate was last told, so that neither it nor the log hears the same twice.
-    told: Option<Told>,
-}
-
-#[derive(PartialEq)]
-enum Told {
-    Idle(String),
-    Forwarding(TermSecret),
-}
-
-impl Replica {
-    pub fn new(endpoints: &Endpoint, flags: &EtcdFlags, has_tls: bool) -> anyhow::Result<Self> {
-        let mut credentials = Credentials::default();
-        credentials.ca_file.clone_from(&flags.etcd_ca_file);
-        credentials.cert_file.clone_from(&flags.etcd_cert_file);
-        credentials.key_file.clone_from(&flags.etcd_key_file);
-        credentials.check(endpoints)?;
-        let login = flags.etcd_user.clone().zip(flags.etcd_password_file.clone());
-        let login = login.map(|(user, password_file)| Login { user, password_file });
-        login.as_ref().map(Login::password).transpose()?;
-        let etcd = Etcd::new(endpoints, credentials, login, flags.etcd_lease);
-
-        let mut leader_credentials = Credentials::default();
-        leader_credentials.ca_file.clone_from(&flags.replica_ca_file);
-        leader_credentials.server_name.clone_from(&flags.replica_server_name);
-        Ok(Self {
-            election: Election::new(etcd, Keys::under(&flags.etcd_prefix), flags.etcd_lease),
-            advertise: flags.advertise.clone(),
-            has_tls,
-            leader_credentials: leader_credentials.into(),
-            told: None,
-        })
-    }
-
-    /// Returns only if the store cannot be served by any replica of this version.
-    pub async fn serve(&mut self, mut lead: Lead<'_>, listening: &[Address]) -> anyhow::Result<Infallible> {
-        let address = advertised(self.advertise.as_deref(), listening, self.has_tls)?;
-        self.leader_credentials.check(&address)?;
-        let gate = lead.gate;
-        loop {
-            let failure = match self.election.campaign(&address).await {
-                Ok(Standing::Following(record)) => {
-                    match record.address.parse() {
-                        Ok(leader) if leader != address => self.follow(gate, leader, record.secret()).await,
-                        _ => self.idle(gate, format!("waiting for the lease of {} to end", record.address)).await,
-                    }
-                    self.election.wait_for_change().await;
-                    continue;
-                }
-                Ok(Standing::Leading { term, secret }) => {
-                    info!(term, "leading");
-                    self.told = None;
-                    gate.set(Duty::Idle("the leader is loading the store".into())).await;
-                    let (etcd, keys) = (self.election.etcd.clone(), self.election.keys.clone());
-                    tokio::select! {
-                        Err(failure) = lead.serve(move || EtcdStore::open(etcd, keys, term), Some(secret)) => failure,
-                        failure = self.election.keep_lease() => failure.into(),
-                    }
-                }
-                Err(failure) => failure.into(),
-            };
-            // A commit of unknown outcome may land later, but not under a new term. So memory is dropped,
-            // and the store is read again only once this term is over.
-            let StoreError::Etcd(failure) = failure else { return Err(failure.into()) };
-            self.idle(gate, failure.to_string()).await;
-            self.election.resign().await.ok();
-            tokio::time::sleep(PAUSE).await;
-        }
-    }
-
-    /// Lets a successor start at once. If that fails, it waits for the lease to run out.
-    pub async fn leave(&mut self) {
-        if !matches!(tokio::time::timeout(Duration::from_secs(2), self.election.resign()).await, Ok(Ok(()))) {
-            warn!("could not give up the lease");
-        }
-    }
-
-    async fn follow(&mut self, gate: &Gate, address: Endpoint, secret: TermSecret) {
-        if self.told.replace(Told::Forwarding(secret.clone())) != self.told {
-            let channel = address.channel(self.leader_credentials.clone());
-            gate.set(Duty::Forwarding(Leader { address: address.clone(), channel, secret })).await;
-            info!(leader = %address, "serving, through the leader");
-        }
-    }
-
-    async fn idle(&mut self, gate: &Gate, why: String) {
-        if self.told.replace(Told::Idle(why.clone())) != self.told {
-            warn!("refusing calls: {why}");
-            gate.set(Duty::Idle(why.into())).await;
-        }
-    }
-}
-
-/// Where other replicas reach this one. Whatever `--advertise` leaves out is that of the first TCP address.
-fn advertised(given: Option<&str>, listening: &[Address], has_tls: bool) -> anyhow::Result<Endpoint> {
-    let tcp = listening.iter().find_map(|address| if let Address::Tcp(tcp) = address { Some(*tcp) } else { None });
-    let scheme = if has_tls { "https" } else { "http" };
-    let text = match (given.map(str::trim), tcp, listening.first()) {
-        (Some(url), ..) if url.contains("://") || url.starts_with("unix:") => url.to_owned(),
-        (Some(host), Some(tcp), _) => match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(ip) => format!("{scheme}://{}", std::net::SocketAddr::new(ip, tcp.port())),
-            Err(_) if host.contains(':') => format!("{scheme}://{host}"),
-            Err(_) => format!("{scheme}://{host}:{}", tcp.port()),
-        },
-        (None, Some(tcp), _) => {
-            ensure!(
-                !tcp.ip().is_unspecified(),
-                "other replicas cannot call {tcp}; give this host's address as --advertise"
-            );
-            format!("{scheme}://{tcp}")
-        }
-        (None, None, Some(Address::Unix(path))) => format!("unix:{}", std::path::absolute(path)?.display()),
-        _ => bail!("--advertise needs a TCP address in --listen"),
-    };
-    text.parse().context("--advertise")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_advertised_address_is_completed_from_the_listening_one() {
-        let advertised = |given, listening: &str| {
-            let listening: Vec<_> = listening.split(' ').map(|it| it.parse().unwrap()).collect();
-            advertised(given, &listening, true).map(|it| it.to_string()).ok()
-        };
-        for (given, listening, expected) in [
-            (None, "unix:/a 127.0.0.1:9", Some("https://127.0.0.1:9")),
-            (None, "unix:/a", Some("unix:/a")),
-            (None, "0.0.0.0:9", None),
-            (Some("2001:db8::1"), "[::]:9", Some("https://[2001:db8::1]:9")),
-            (Some("host"), "[::]:9", Some("https://host:9")),
-            (Some("host:8"), "[::]:9", Some("https://host:8")),
-            (Some("host"), "unix:/a", None),
-        ] {
-            assert_eq!(advertised(given, listening).as_deref(), expected);
-        }
-    }
-}

@@ -55,16 +55,13 @@ impl Archive {
         let (staged, backup) = (self.generation.next(), ledger.backup());
         let mut head = Head { revision: ledger.log().revision().number(), revision_sum: 0 };
         let pools = backup.pools.iter().map(|pool| (put_pool(staged, pool), pool.revision.number()));
-        let allocations =
-            backup.allocations.into_allocations().map(|it| (put_allocation(staged, &it), it.revision.number()));
+        let allocations = backup.allocations().map(|it| (put_allocation(staged, &it), it.revision.number()));
         let counted = pools.chain(allocations).map(|(op, revision)| {
             head.revision_sum = head.revision_sum.wrapping_add(revision);
             op
         });
         let cursors = backup.cursors.iter().map(|cursor| put_cursor(staged, cursor));
-        self.commit_in_pieces(
-            counted.chain(cursors).chain(backup.cooling.iter().map(|block| put_cooling(staged, block))),
-        )?;
+        self.commit_in_pieces(counted.chain(cursors).chain(backup.cooling().map(|block| put_cooling(staged, &block))))?;
 
         let unix_nanos = ledger.log().oldest_time().map_or(0, record::unix_nanos);
         let meta = Meta { format_version: FORMAT_VERSION, epoch: ledger.epoch().to_owned(), generation: staged.0 };

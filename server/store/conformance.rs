@@ -65,12 +65,12 @@ fn largest_pool() -> PoolSpec {
 
 fn facts(ledger: &Ledger) -> String {
     let backup = ledger.backup();
-    let allocations = Vec::from_iter(backup.allocations.into_allocations());
+    let allocations = Vec::from_iter(backup.allocations());
     format!(
         "{:?} {allocations:?} {:?} {:?} {:?}",
         backup.pools,
         backup.cursors,
-        backup.cooling,
+        Vec::from_iter(backup.cooling()),
         ledger.log().revision()
     )
 }

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{FORMAT_VERSION, StoreError, tally};
+use super::{FORMAT_VERSION, StoreError, commit_count};
 
 /// A data folder that no other process uses.
 pub struct DataDir {
@@ -67,8 +67,8 @@ impl DataDir {
         let path = self.path.join("format");
         let text = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                if !self.sled_path().exists() && !self.path.join(tally::FILE).exists() {
-                    self.create_file(tally::FILE, &tally::encode(0))?;
+                if !self.sled_path().exists() && !self.path.join(commit_count::FILE).exists() {
+                    self.create_file(commit_count::FILE, &commit_count::encode(0))?;
                 }
                 return self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes());
             }

@@ -5,6 +5,7 @@
 
 mod archive;
 mod batch;
+mod commit_count;
 #[cfg(test)]
 mod conformance;
 mod data_dir;
@@ -14,7 +15,6 @@ mod keys;
 pub mod record;
 mod sled;
 mod sled_sync;
-mod tally;
 mod watchdog;
 
 use std::{io, ops::Range, path::PathBuf};

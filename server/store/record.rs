@@ -131,6 +131,9 @@ struct HeldBlock {
     #[prost(string, tag = "5")]
     #[serde(skip)]
     gateway: String,
+    #[prost(string, optional, tag = "6")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    former_pool: Option<String>,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
@@ -258,6 +261,7 @@ impl From<&cidrd::Allocation> for Allocation {
         let blocks = allocation.blocks.iter().map(|block| HeldBlock {
             cidr: block.cidr.to_string(),
             pool: block.pool.clone(),
+            former_pool: block.former_pool.clone(),
             conflict: block.conflict,
             subnet: string(block.subnet),
             gateway: string(block.gateway),
@@ -281,6 +285,7 @@ impl Allocation {
         for held in self.blocks {
             let mut block = Block::from(cidr("cidr", &held.cidr)?);
             block.pool = held.pool;
+            block.former_pool = held.former_pool;
             block.conflict = held.conflict;
             block.subnet = parse_given("subnet", &held.subnet, decode_cidr)?;
             block.gateway = parse_given("gateway", &held.gateway, parse_address)?;

@@ -13,9 +13,9 @@ use std::{
 
 use super::{
     Capacity, DataDir, Key, Op, Store, StoreError, Visit,
+    commit_count::{self, CommitCount},
     data_dir::sync,
     keys, sled_sync,
-    tally::{self, Tally},
     watchdog::Watchdog,
 };
 use crate::planted::Bug;
@@ -35,30 +35,31 @@ pub struct SledStore {
     long_values: HashSet<Key>,
     watchdog: Watchdog,
     path: PathBuf,
-    tally: Tally,
+    commit_count: CommitCount,
     commits: u64,
     _folder: DataDir,
 }
 
 impl SledStore {
     pub fn open(folder: DataDir) -> Result<Self, StoreError> {
-        let (path, (tally, acknowledged)) = (folder.sled_path(), Tally::open(folder.path())?);
+        let (path, (commit_count, acknowledged)) = (folder.sled_path(), CommitCount::open(folder.path())?);
         prepare_for_recovery(&path, acknowledged).map_err(StoreError::io(&path))?;
         let (watchdog, failed) = (Watchdog::start(path.clone()), |error| failure(&path, error));
         let config = sled::Config::new().path(&path).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES);
         let db = ManuallyDrop::new(config.flush_every_ms(Some(CLEAN_EVERY_MS)).open().map_err(failed)?);
         [&path.join("conf"), &path, folder.path()].into_iter().try_for_each(sync)?;
 
-        let commits = db.get(keys::COMMITS).map_err(failed)?.and_then(|bytes| tally::decode(&bytes)).unwrap_or(0);
+        let commits =
+            db.get(keys::COMMITS).map_err(failed)?.and_then(|bytes| commit_count::decode(&bytes)).unwrap_or(0);
         if commits < acknowledged {
             return Err(StoreError::Damaged(format!("it has {commits} of {acknowledged} commits")));
         }
         // What a killed predecessor never acknowledged is about to be shown.
-        tally.set(commits).map_err(StoreError::io(&path))?;
+        commit_count.set(commits).map_err(StoreError::io(&path))?;
         let pieces = db.scan_prefix(keys::PIECES).keys();
         let long_values = pieces.map(|key| Ok(key?.split_last().map_or_else(Key::new, |(_, start)| start.to_vec())));
         let long_values = long_values.collect::<Result<_, _>>().map_err(failed)?;
-        Ok(Self { db, long_values, watchdog, path, tally, commits, _folder: folder })
+        Ok(Self { db, long_values, watchdog, path, commit_count, commits, _folder: folder })
     }
 
     fn write(&mut self, ops: Vec<Op>) -> sled::Result<()> {
@@ -73,13 +74,13 @@ impl SledStore {
             }
         }
         self.commits += 1;
-        batch.insert(keys::COMMITS, tally::encode(self.commits));
+        batch.insert(keys::COMMITS, commit_count::encode(self.commits));
         self.db.apply_batch(batch)?;
         self.db.flush()?;
         if !sled_sync::is_in_force() {
             return Err(io::Error::other("this build of cidrd cannot make sled sync").into());
         }
-        if Bug::SkippedSync.is_planted() { Ok(()) } else { Ok(self.tally.set(self.commits)?) }
+        if Bug::SkippedSync.is_planted() { Ok(()) } else { Ok(self.commit_count.set(self.commits)?) }
     }
 
     fn put(&mut self, batch: &mut sled::Batch, key: Key, value: &[u8]) -> sled::Result<()> {

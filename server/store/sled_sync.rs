@@ -11,6 +11,12 @@ use std::{
 
 use crate::planted::Bug;
 
+#[cfg(not(target_os = "linux"))]
+compile_error!(
+    "the cidrd server runs only on Linux, where it can make sled's writes durable; \
+     for the command line alone, build with --no-default-features --features cli"
+);
+
 static WAS_CALLED: AtomicBool = AtomicBool::new(false);
 
 /// Whether sled has used this and not the C library's.

@@ -274,3 +274,72 @@ async fn a_bounded_caller_cannot_adopt_over_a_whole_range_and_a_confined_one_sta
     let held = AdoptRequest::new("ours/c", [cidr("10.3.0.0/24")]).space("blue");
     server.client_with(&token("confined")).adopt(held).await.unwrap();
 }
+
+#[tokio::test]
+async fn no_reply_names_a_pool_out_of_scope() {
+    let files = Authority::new();
+    let server = server_for([("team".into(), format!("role: admin, {}", SCOPES[4]))], &files).await;
+    let (team, token_file) = (server.client_with(&token("team")), files.write("root", ROOT));
+    let carve = "pool create our-child 10.3.64.0/18 --parent theirs --space blue";
+    server.ctl(&format!("{carve} --token-file {token_file}")).ok();
+
+    let (all, start) = (Filter::all_spaces(), Revision::new("", 0));
+    let mut child = team.get_pool("blue", "our-child").await.unwrap().unwrap().spec;
+    assert_eq!(child.parent.as_deref(), Some(cidrd::OUT_OF_SCOPE));
+    let sent_back = team.update_pool(UpdatePoolRequest::new(child.clone(), [PoolField::Ranges])).await.unwrap();
+    child.ranges.push(cidr("10.3.128.0/18"));
+    let replies = [
+        format!("{sent_back:?}"),
+        format!("{:?}", team.update_pool(UpdatePoolRequest::new(child, [PoolField::Ranges])).await.unwrap_err()),
+        format!("{:?}", team.list_pools(None).await.unwrap()),
+        format!("{:?}", team.allocate(AllocateRequest::new("ours/c").space("blue")).await.unwrap()),
+        format!("{:?}", team.adopt(AdoptRequest::new("ours/e", [cidr("10.3.1.0/24")]).space("blue")).await.unwrap()),
+        format!("{:?}", team.get_allocation("blue", "ours/c").await.unwrap()),
+        format!("{:?}", team.list_allocations(&all).await.unwrap()),
+        format!("{:?}", team.lookup("blue", cidr("10.3.0.1"), None).await.unwrap()),
+        String::from_utf8(team.export().await.unwrap().try_concat().await.unwrap()).unwrap(),
+        format!("{:?}", team.release(ReleaseRequest::new("ours/c").space("blue")).await.unwrap()),
+        format!("{:?}", team.list_history(&all, None, None).await.unwrap()),
+        format!("{:?}", team.watch_until_disconnected(&all, Some(&start)).await.unwrap().try_next().await.unwrap()),
+    ];
+    for reply in replies {
+        assert!(reply.contains("our") && !reply.contains("theirs"), "{reply}");
+    }
+    let plan = "pools: [{name: our-child, space: blue, parent: theirs, ranges: [10.3.64.0/18]}]";
+    let applied = server.ctl_with(&format!("apply -f - --token-file {}", files.write("team", &token("team"))), plan);
+    assert_eq!(applied.ok(), "pool our-child unchanged\n");
+}
+
+#[tokio::test]
+async fn an_export_that_lacks_something_says_so_and_imports_only_on_request() {
+    let files = Authority::new();
+    let callers = SCOPES[1..].iter().chain(&["spaces: [blue, red]"]).zip('a'..);
+    let server =
+        server_for(callers.map(|(scope, name)| (format!("reader-{name}"), format!("role: reader, {scope}"))), &files)
+            .await;
+    let export =
+        |name| server.ctl(&format!("export --token-file {}", files.write("token", &token(&format!("reader-{name}")))));
+    let empty = Server::start("").await;
+    for name in 'a'..='d' {
+        let exported = export(name);
+        assert_mentions(&exported.stderr, &["warning", "partial"]);
+        assert_mentions(&exported.stdout, &["\"version\":2"]);
+        empty.ctl_with("import -", &exported.stdout).fails(2, &["partial", "--allow-partial", "nothing was imported"]);
+        empty.ctl_with("import -", exported.stdout.replace(",\"partial\":true", "")).fails(2, &["checksum"]);
+        empty.ctl_with("import - --allow-partial --dry-run", &exported.stdout).ok();
+    }
+    let whole = export('e');
+    assert_eq!(whole.stderr, "");
+    empty.ctl_with("import - --dry-run", whole.stdout).ok();
+    assert_mentions(empty.ctl_with("import - --allow-partial", export('c').stdout).stderr, &["warning", "partial"]);
+    assert_eq!(Vec::from_iter(empty.held().await.into_keys()), ["ours/a", "ours/b", "ours/c"]);
+}
+
+#[tokio::test]
+async fn what_can_have_no_effect_in_the_flags_or_the_access_file_is_logged() {
+    let files = Authority::new();
+    let callers = "callers: [{name: a, role: admin, certificate: a, pools: ['*-pods'], owner_prefix: 'node/*'}]";
+    let server = Server::start(&format!("--insecure --access-file {}", files.write("access.yaml", callers))).await;
+    let warnings = ["--insecure has no effect", "without --tls-client-ca-file", "matches nothing", "is no wildcard"];
+    assert_mentions(server.process.log(), &warnings);
+}

@@ -295,3 +295,20 @@ async fn a_gateway_outside_the_ranges_serves_those_that_have_none() {
     assert_eq!(gateway("fd03::9"), "fe80::1");
     server.ctl("pool create v4 10.9.0.0/24 --kind addresses --gateway fe80::1").fails(2, &["no IPv6 range"]);
 }
+
+#[tokio::test]
+async fn an_epoch_without_a_revision_is_a_precondition_and_unused_fields_get_a_warning() {
+    let server = Server::start(PODS).await;
+    let request = proto::AllocateRequest { owner: "a".into(), pool: "pods".into(), ..Default::default() };
+    let granted = server.raw().allocate(request.clone()).await.unwrap().into_inner();
+    assert_eq!(granted.warnings, [""; 0]);
+    let labelled =
+        proto::AllocateRequest { labels: [("k".into(), "v".into())].into(), epoch: granted.epoch, ..request };
+    assert!(server.raw().allocate(labelled).await.unwrap().into_inner().warnings[0].contains("k were not stored"));
+
+    let release = proto::ReleaseRequest { owner: "a".into(), epoch: "another".into(), ..Default::default() };
+    assert_refused(server.raw().release(release).await, Code::Aborted, "REVISION_MISMATCH", &["another epoch"]);
+    let watch = proto::WatchRequest { epoch: "another".into(), ..Default::default() };
+    assert_refused(server.raw().watch(watch).await, Code::OutOfRange, "REVISION_UNAVAILABLE", &["another epoch"]);
+    assert_eq!(server.held().await.len(), 1);
+}

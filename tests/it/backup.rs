@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cidrd::{AllocateRequest, Filter, ReleaseOutcome, ReleaseRequest, Revision};
+use cidrd::{AllocateRequest, Filter, ReleaseOutcome, ReleaseRequest, Revision, proto::ImportRequest};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::support::{CIDRCTL, Process, Server, run, words};
@@ -35,17 +35,19 @@ async fn assert_is_the_fixture(server: &Server) {
 }
 
 #[tokio::test]
-async fn the_store_and_the_backup_of_format_1_open_whole() {
+async fn the_store_and_the_backup_of_every_format_open_whole() {
     let folder = tempfile::tempdir().unwrap();
     run(words("tar", &format!("-xzf {FIXTURES}/store-v1.tar.gz -C")).arg(folder.path()), "").ok();
     let server = Server::start_in(Some(folder.path()), "--history-max-age 1000y").await;
     assert_eq!(server.ctl("history -A -o json").json()["events"].as_array().unwrap().len(), 9);
     assert_is_the_fixture(&server).await;
 
-    let mut server = Server::start("").await;
-    server.ctl(&format!("import {FIXTURES}/backup-v1.jsonl")).ok();
-    server.restart().await;
-    assert_is_the_fixture(&server).await;
+    for version in 1..=2 {
+        let mut server = Server::start("").await;
+        server.ctl(&format!("import {FIXTURES}/backup-v{version}.jsonl")).ok();
+        server.restart().await;
+        assert_is_the_fixture(&server).await;
+    }
 }
 
 #[tokio::test]
@@ -97,7 +99,7 @@ async fn a_truncated_or_altered_backup_imports_nothing() {
         (backup[..backup.len() - 200].into(), "cut short"),
         (without("stray"), "checksum does not match"),
         (backup.replace("192.168.0.0", "192.169.0.0"), "checksum does not match"),
-        (backup.replace("\"version\":1", "\"version\":2"), "version 2"),
+        (backup.replace("\"version\":1", "\"version\":99"), "version 99"),
         (backup.repeat(2), "follows the checksum"),
     ] {
         server.ctl_with("import -", file).fails(2, &[cause, "nothing was imported"]);
@@ -131,4 +133,29 @@ async fn an_import_killed_while_it_writes_leaves_all_or_nothing() {
         server.restart().await;
         assert_is_the_fixture(&server).await;
     }
+}
+
+#[tokio::test]
+async fn a_repeat_finds_its_block_under_its_former_pool_after_a_takeover_and_a_restore() {
+    let mut server = Server::start("--pool old=10.0.0.0/16").await;
+    let revision =
+        server.ctl("allocate web --pool old --uid first -o json").json()["revision"].as_str().unwrap().to_owned();
+    server.ctl("pool update old --remove-range 10.0.0.0/16 --add-range 10.1.0.0/16 --allow-stranded-blocks").ok();
+    server.ctl("pool create new 10.0.0.0/16").ok();
+    server.ctl(&format!("allocate web --pool old --uid second --revision {revision}")).ok();
+    let backup = server.ctl("export").ok();
+    server.lose_everything().await;
+    server.ctl_with("import -", backup).ok();
+    server.restart().await;
+    assert_eq!(server.ctl("allocate web --pool old -o json").json()["blocks"][0]["cidr"], "10.0.0.0/24");
+}
+
+#[tokio::test]
+async fn a_dry_run_that_is_asked_for_too_late_imports_nothing() {
+    let server = Server::start("").await;
+    let data = std::fs::read(format!("{FIXTURES}/backup-v2.jsonl")).unwrap();
+    let messages =
+        [ImportRequest { data, ..Default::default() }, ImportRequest { validate_only: true, ..Default::default() }];
+    assert!(server.raw().import(stream::iter(messages)).await.unwrap_err().message().contains("first message"));
+    assert_eq!(server.held().await.len(), 0);
 }

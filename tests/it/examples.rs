@@ -80,8 +80,8 @@ async fn machines_keep_their_vlan_addresses_through_kills_and_a_move() {
     server.flags = listen;
     server.restart().await;
     server.ctl_with("import -", backup).ok();
-    server.ctl("pool reopen vlan --space default.east").ok();
-    server.ctl("pool reopen vlan --space default.west").ok();
+    server.ctl("pool resume vlan --space default.east").ok();
+    server.ctl("pool resume vlan --space default.west").ok();
     create_objects(&new).await;
     let _controller = start(&new);
     becomes(before, async || addresses(&new).await).await;
@@ -99,7 +99,9 @@ async fn machines_keep_their_vlan_addresses_through_kills_and_a_move() {
 #[tokio::test]
 #[ignore = "needs buf, protoc and its plugins, and Python with grpcio and mypy; run tests/run"]
 async fn a_python_client_generated_from_the_proto_allocates() {
-    let server = Server::start("--pool pods=10.32.0.0/12,fd00::/48").await;
+    let folder = tempfile::tempdir().unwrap();
+    let socket = format!("unix:{}/cidrd.sock", folder.path().display());
+    let server = Server::start(&format!("--pool pods=10.32.0.0/12,fd00::/48 --listen {socket}")).await;
     let out = server.scratch.path();
     run(words("buf", "generate --output").arg(out).current_dir(ROOT), "").ok();
     assert!(std::fs::read_to_string(out.join("gen/go/cidrd/v1/ipam_grpc.pb.go")).unwrap().contains("package cidrdv1"));
@@ -115,6 +117,14 @@ async fn a_python_client_generated_from_the_proto_allocates() {
     let script = format!("{ROOT}/examples/python/allocate.py");
     assert_eq!(python(&format!("{script} {} pods web", server.address)).ok(), "10.32.0.0/24 fd00::/64\n");
     python(&format!("{script} {} none db", server.address)).fails(1, &["NOT_FOUND"]);
+    assert_eq!(python(&format!("{script} {socket} pods web")).ok(), "10.32.0.0/24 fd00::/64\n");
+    // Later calls refer to the headers of earlier ones, until those are pushed out of HPACK's table.
+    let calls = format!(
+        "import grpc\nfrom cidrd.v1 import ipam_pb2 as m, ipam_pb2_grpc as g\n\
+         ipam = g.IpamServiceStub(grpc.insecure_channel(\"{socket}\"))\n\
+         print(sum(len(ipam.ListPools(m.ListPoolsRequest(), metadata=[(f\"k{{n}}\", \"v\" * n * 70)]).pools) for n in range(200)))"
+    );
+    assert_eq!(python(&format!("-c '{calls}'")).ok(), "200\n");
     // The type checker needs the generated code, so it runs here and not with the linters.
     python(&format!("-m mypy --strict --allow-untyped-calls --follow-imports silent {script}")).ok();
 }

@@ -32,6 +32,7 @@ mod faults;
 mod history;
 mod install;
 mod monitoring;
+mod overload;
 mod readme;
 #[cfg(feature = "etcd")]
 mod replicas;

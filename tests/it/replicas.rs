@@ -143,3 +143,26 @@ async fn etcd_may_need_tls_a_certificate_and_a_password() {
     let follower = Server::start(&flags).await;
     assert_mentions(follower.ctl("allocate a --pool pods").ok(), &["10.0.0.0/24"]);
 }
+
+#[tokio::test]
+#[ignore = "needs etcd; run tests/run"]
+async fn unread_watches_through_a_follower_hold_no_other_call_up() {
+    let etcd = Etcd::start("");
+    let _leader = replica(&etcd, &format!("{NEVER} --pool pods=10.0.0.0/8")).await;
+    let follower = replica(&etcd, NEVER).await;
+    let client = follower.client();
+    let large = |at: u32| AllocateRequest::new(format!("{at:01000}")).pool("pods").label("note", "v".repeat(512));
+    stream::iter(0..3000).for_each_concurrent(100, async |at| drop(client.allocate(large(at)).await.unwrap())).await;
+
+    // More than fit on one connection to the leader, each with more to send than a connection's window.
+    let mut unread = Vec::new();
+    for _ in 0..2 {
+        let channel = tonic::transport::Channel::from_shared(follower.url()).unwrap().initial_stream_window_size(1024);
+        let watcher = proto::ipam_service_client::IpamServiceClient::new(channel.connect_lazy());
+        let watch =
+            async |_| watcher.clone().watch(proto::WatchRequest { revision: Some(0), ..Default::default() }).await;
+        unread.extend(futures::future::try_join_all((0..600).map(watch)).await.unwrap());
+    }
+    client.without_retries().allocate(AllocateRequest::new("web").pool("pods")).await.unwrap();
+    assert_mentions(follower.ctl("export").ok(), &["\"web\"", "sha256"]);
+}

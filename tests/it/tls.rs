@@ -87,6 +87,22 @@ async fn an_open_connection_loses_a_dropped_authority_and_takes_up_a_renewed_cer
 }
 
 #[tokio::test]
+#[ignore = "waits for a certificate to expire; run tests/run"]
+async fn a_watch_ends_when_its_certificate_expires() {
+    let ca = Authority::new();
+    let server = server(&ca).await;
+    let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(10);
+    let (certificate, key) = ca.issue_with("ann", |params| params.not_after = soon.into());
+    let mut credentials = Credentials::default();
+    (credentials.cert_file, credentials.key_file) = (Some(certificate.into()), Some(key.into()));
+    (credentials.ca_file, credentials.server_name) = (Some(ca.path("ca.crt").into()), Some("cidrd".into()));
+    let client = Client::with_credentials(format!("https://{}", server.address).parse().unwrap(), credentials).unwrap();
+    let mut watch = client.watch(Filter::default(), Some(cidrd::Revision::new("", 0)));
+    watch.next().await.unwrap().unwrap();
+    assert_mentions(timeout(PATIENCE, watch.next()).await.unwrap().unwrap().unwrap_err(), &["has expired"]);
+}
+
+#[tokio::test]
 async fn idle_and_slow_connections_hold_nobody_up() {
     let ca = Authority::new();
     let (secure, plain) = (server(&ca).await, Server::start("").await);

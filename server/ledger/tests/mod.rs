@@ -236,7 +236,7 @@ fn the_ledger_agrees_with_a_naive_model_through_restarts() {
         let (mut model, mut past) = (Model::default(), BTreeMap::new());
         for second in 0..250 {
             let now = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-            ledger.thaw(now);
+            ledger.end_cooldowns(now);
             ledger.trim(&RETENTION, now);
             model.advance(now, RETENTION.events);
 

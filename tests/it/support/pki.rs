@@ -37,9 +37,13 @@ impl Authority {
     }
 
     pub fn issue_until(&self, name: &str, year: i32) -> (String, String) {
+        self.issue_with(name, |params| params.not_after = date_time_ymd(year, 1, 1))
+    }
+
+    pub fn issue_with(&self, name: &str, change: impl FnOnce(&mut CertificateParams)) -> (String, String) {
         let (mut params, key) = (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
         params.distinguished_name.push(DnType::CommonName, name);
-        params.not_after = date_time_ymd(year, 1, 1);
+        change(&mut params);
         let certificate = params.signed_by(&key, &self.issuer).unwrap();
         (
             self.write(&format!("{name}.crt"), &certificate.pem()),

@@ -1,55 +1,32 @@
-//! The backup format: one JSON object a line, from a header to a checksum. `docs/backup.md` describes it.
+//! Reads a backup file, and holds it to the rules that requests are held to.
 
-use std::{
-    collections::HashSet,
-    iter::{self, Peekable},
-    mem,
-    time::SystemTime,
-};
+use std::{collections::HashSet, mem, time::SystemTime};
 
 use cidrd::{AdoptRequest, Revision, wire::excerpt};
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::format::{Header, Line, VERSION, hex};
 use crate::{
-    ledger::{Backup, Facts, Refusal, limits},
+    ledger::{Facts, Refusal, limits},
     store::record,
 };
 
-const VERSION: u32 = 1;
-const CHUNK_BYTES: usize = 64 << 10;
 /// Above the longest line that the limits on a pool allow.
 const LINE_BYTES: usize = 2 << 20;
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Line {
-    CidrdBackup(Header),
-    Pool(Box<record::Pool>),
-    Cursor(record::Cursor),
-    Allocation(record::Allocation),
-    Cooling(record::Cooling),
-    End { sha256: String },
-}
-
-/// Takes unknown fields, so that a later version's header still says which version it is.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Header {
-    version: u32,
-    epoch: String,
-    revision: u64,
-    time: String,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
     #[error("this is not a cidrd backup: it must be UTF-8 text that starts with {{\"cidrd_backup\"")]
     NotABackup,
     #[error(
-        "the backup has version {0}, and this cidrd reads version {VERSION}; import it with the cidrd that wrote it"
+        "the backup has version {0}, and this cidrd reads up to version {VERSION}; import it with the cidrd that wrote it"
     )]
     Version(u32),
+    #[error(
+        "the backup is partial: it was exported by a caller that could not see everything, and the blocks that it \
+         lacks would be granted again. Export as a caller with no bounds, or give --allow-partial (allow_partial)"
+    )]
+    Partial,
     #[error("the backup is altered or cut short at line {number}: {problem}")]
     Line { number: u64, problem: String },
     #[error("the backup is cut short: it ends after line {0}, without its checksum")]
@@ -60,55 +37,10 @@ pub enum BackupError {
     Pools(Box<Refusal>),
 }
 
-fn hex(checksum: Sha256) -> String {
-    checksum.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// The chunks of a backup file.
-pub struct Exporter {
-    lines: Peekable<Box<dyn Iterator<Item = Line> + Send>>,
-    checksum: Sha256,
-}
-
-impl Exporter {
-    pub fn new(backup: Backup, now: SystemTime) -> Self {
-        let revision = backup.allocations.log.revision();
-        let time = humantime::format_rfc3339_seconds(now.max(SystemTime::UNIX_EPOCH)).to_string();
-        let header = Header { version: VERSION, epoch: revision.epoch().to_owned(), revision: revision.number(), time };
-        let lines = iter::once(Line::CidrdBackup(header))
-            .chain(backup.pools.into_iter().map(|pool| Line::Pool(Box::new((&*pool).into()))))
-            .chain(backup.cursors.into_iter().map(|cursor| Line::Cursor((&cursor).into())))
-            .chain(backup.allocations.into_allocations().map(|allocation| Line::Allocation((&*allocation).into())))
-            .chain(backup.cooling.into_iter().map(|block| Line::Cooling((&block).into())));
-        Self { lines: (Box::new(lines) as Box<dyn Iterator<Item = Line> + Send>).peekable(), checksum: Sha256::new() }
-    }
-}
-
-impl Iterator for Exporter {
-    type Item = Vec<u8>;
-
-    fn next(&mut self) -> Option<Vec<u8>> {
-        let append = |chunk: &mut Vec<u8>, line: &Line| {
-            serde_json::to_writer(&mut *chunk, line)
-                .expect("records have only string keys, and a Vec takes every write");
-            chunk.push(b'\n');
-        };
-        self.lines.peek()?;
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        while let Some(line) = self.lines.next_if(|_| chunk.len() < CHUNK_BYTES) {
-            append(&mut chunk, &line);
-        }
-        self.checksum.update(&chunk);
-        if self.lines.peek().is_none() {
-            append(&mut chunk, &Line::End { sha256: hex(mem::take(&mut self.checksum)) });
-        }
-        Some(chunk)
-    }
-}
-
 /// Reads a backup file, chunk by chunk.
 #[derive(Default)]
 pub struct Importer {
+    pub allows_partial: bool,
     /// The start of a line whose end has not come yet.
     pending: Vec<u8>,
     line_number: u64,
@@ -119,6 +51,10 @@ pub struct Importer {
 }
 
 impl Importer {
+    pub fn is_partial(&self) -> bool {
+        self.header.as_ref().is_some_and(|header| header.partial)
+    }
+
     pub fn feed(&mut self, chunk: &[u8]) -> Result<(), BackupError> {
         for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
             self.pending.extend(piece);
@@ -169,8 +105,11 @@ impl Importer {
         }
         match (serde_json::from_slice(text), &self.header) {
             _ if self.ended => return Err(bad_line("text follows the checksum".into())),
-            (Ok(Line::CidrdBackup(header)), None) if header.version == VERSION => self.header = Some(header),
-            (Ok(Line::CidrdBackup(header)), None) => return Err(BackupError::Version(header.version)),
+            (Ok(Line::CidrdBackup(header)), None) => match header.version {
+                1..=VERSION if header.partial && !self.allows_partial => return Err(BackupError::Partial),
+                1..=VERSION => self.header = Some(header),
+                other => return Err(BackupError::Version(other)),
+            },
             (_, None) => return Err(BackupError::NotABackup),
             (Ok(Line::End { sha256 }), _) if sha256 == hex(self.checksum.clone()) => self.ended = true,
             (Ok(Line::End { .. }), _) => return Err(BackupError::Altered),

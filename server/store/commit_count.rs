@@ -1,7 +1,7 @@
 //! The number of commits, in a file beside sled's.
 //!
 //! sled takes a damaged log to be one that a crash cut short, and silently opens an earlier state. The
-//! tally is synced after each commit and before its replies, so a store that is behind it has lost one.
+//! count is synced after each commit and before its replies, so a store that is behind it has lost one.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use super::StoreError;
 
 pub const FILE: &str = "commits";
 
-pub struct Tally(File);
+pub struct CommitCount(File);
 
 /// The count and its complement. They lie in one sector, so a power cut leaves the old pair or the new.
 pub fn encode(count: u64) -> Vec<u8> {
@@ -25,7 +25,7 @@ pub fn decode(bytes: &[u8]) -> Option<u64> {
     bytes.first_chunk().copied().map(u64::from_be_bytes).filter(|&count| encode(count) == bytes)
 }
 
-impl Tally {
+impl CommitCount {
     /// With the count that it holds.
     pub fn open(folder: &Path) -> Result<(Self, u64), StoreError> {
         let path = folder.join(FILE);

@@ -1,25 +1,23 @@
 //! The server's life: listen, recover, serve, stop.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
-use cidrd::{program::stop_signal, proto::DESCRIPTORS};
+use cidrd::program::stop_signal;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
-use tracing::info;
+use tracing::{info, warn};
 
 #[cfg(feature = "etcd")]
 use crate::replica::Replica;
 use crate::{
     access::Access,
-    api::{Api, Guarded},
-    duty::Gate,
-    first_pools,
+    address::Address,
     flags::Flags,
-    lead::Lead,
-    listen::{Address, Listener},
-    metrics::Monitor,
+    grpc::{self, Budget, Listener},
+    monitor::Monitor,
+    replica::{Leader, Leadership, first_pools},
+    service::Service,
     store::{DataDir, SledStore},
 };
 
@@ -44,31 +42,34 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
              --access-file, or listen on loopback or a Unix socket, or pass --insecure"
         );
     }
+    let has_tcp = flags.listen.iter().any(|address| matches!(address, Address::Tcp(_)));
+    flags.access.warnings(has_tcp, flags.listen.iter().all(Address::is_local)).for_each(|warning| warn!("{warning}"));
     let access = Access::load(&flags.access)?;
     first_pools::check(&flags.pool)?;
     let signal = stop_signal()?;
     let mut backing = Backing::claim(&flags)?;
 
-    let (gate, routes) = routes(&access).await?;
+    let (leadership, budget) = (Leadership::default(), Arc::new(Budget::default()));
+    let routes = grpc::routes(Service::new(access.clone(), leadership.changes()), leadership.changes())?;
     let data_dir = flags.etcd.etcd_endpoints.is_none().then(|| flags.data_dir.clone());
-    cidrd::monitoring::start(flags.metrics_listen, Monitor { duties: gate.duties(), data_dir }).await?;
+    cidrd::monitoring::start(flags.metrics_listen, Monitor { roles: leadership.changes(), data_dir }).await?;
     let (stop, mut listeners, mut addresses) = (CancellationToken::new(), JoinSet::new(), Vec::new());
     for address in &flags.listen {
         let listener = Listener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
         let address = listener.address()?;
         info!(%address, "listening");
         addresses.push(address);
-        listeners.spawn(listener.serve(routes.clone(), access.clone(), stop.clone().cancelled_owned()));
+        listeners.spawn(listener.serve(routes.clone(), access.clone(), budget.clone(), stop.clone().cancelled_owned()));
     }
 
-    let lead = Lead { gate: &gate, retention: flags.retention(), first_pools: flags.pool.clone() };
+    let leader = Leader { leadership: &leadership, retention: flags.retention(), first_pools: flags.pool.clone() };
     let outcome = tokio::select! {
-        failure = backing.serve(lead, &addresses) => failure.map(|never| match never {}),
+        failure = backing.serve(leader, &addresses) => failure.map(|never| match never {}),
         ended = listeners.join_next() => Err(anyhow::anyhow!("a listener stopped: {ended:?}")),
         never = access.keep_current() => match never {},
         () = signal => Ok(()),
     };
-    gate.close().await;
+    leadership.stop().await;
     #[cfg(feature = "etcd")]
     if let Backing::Etcd(replica) = &mut backing {
         replica.leave().await;
@@ -78,22 +79,6 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     tokio::time::timeout(GRACE, listeners.join_all()).await.ok();
     info!("stopped");
     outcome
-}
-
-async fn routes(access: &Access) -> anyhow::Result<(Gate, Routes)> {
-    let (health, health_service) = tonic_health::server::health_reporter();
-    let gate = Gate::new(health).await;
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
-    };
-    let routes = Routes::new(Guarded::new(Api::new(gate.duties(), access.clone())))
-        .add_service(health_service)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
-    Ok((gate, routes))
 }
 
 impl Backing {
@@ -109,14 +94,14 @@ impl Backing {
 
     /// Returns only if the server cannot go on.
     #[cfg_attr(not(feature = "etcd"), expect(unused_variables))]
-    async fn serve(&mut self, mut lead: Lead<'_>, addresses: &[Address]) -> anyhow::Result<Infallible> {
+    async fn serve(&mut self, mut leader: Leader<'_>, addresses: &[Address]) -> anyhow::Result<Infallible> {
         match self {
             Self::Sled(folder) => {
                 let folder = folder.take().context("the store is open already")?;
-                Ok(lead.serve(|| SledStore::open(folder), None).await?)
+                Ok(leader.serve(|| SledStore::open(folder), None).await?)
             }
             #[cfg(feature = "etcd")]
-            Self::Etcd(replica) => replica.serve(lead, addresses).await,
+            Self::Etcd(replica) => replica.serve(leader, addresses).await,
         }
     }
 }

@@ -1,78 +1,81 @@
 //! The paged RPCs. Every page of a list shows the revision of its first.
 
-use std::{mem::take, sync::Arc, time::SystemTime};
+use std::{mem::take, time::SystemTime};
 
 use cidrd::{
     Cidr, Filter, Labels, Revision, proto,
-    wire::{Encode, decode_time, required},
+    wire::{decode_time, required},
 };
-use tonic::Status;
 
 use super::{
-    Api, off_thread,
+    context::Context,
+    error::Error,
+    load::LargeReply,
     paging::{Pager, Position},
 };
 use crate::{
     access::Scope,
-    ledger::{Refusal, Snapshot, limits},
+    ledger::{Ledger, Refusal, Snapshot, limits},
 };
 
-pub fn parse_filter(scope: &Scope, request: &proto::WatchRequest) -> Result<Filter, Refusal> {
+pub fn parse_filter(scope: &Scope, request: &proto::WatchRequest) -> Result<Filter, Error> {
+    limits::selector_text(&request.selector)?;
     let filter = Filter::try_from(request)?;
     limits::filter(&filter)?;
-    filter.space.iter().try_for_each(|space| scope.check_space(space)).map(|()| filter)
+    filter.space.iter().try_for_each(|space| scope.check_space(space))?;
+    Ok(filter)
 }
 
 pub async fn pools(
-    api: &Api,
-    (scope, mut request): (Arc<Scope>, proto::ListPoolsRequest),
-) -> Result<proto::ListPoolsResponse, Status> {
+    mut context: Context,
+    mut request: proto::ListPoolsRequest,
+) -> Result<proto::ListPoolsResponse, Error> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListPoolsRequest { space, all_spaces, .. } = request;
-    let filter = parse_filter(&scope, &proto::WatchRequest { space, all_spaces, ..Default::default() })?;
-    let list = move |ledger: &mut crate::ledger::Ledger, _| {
+    let filter = parse_filter(&context.scope, &proto::WatchRequest { space, all_spaces, ..Default::default() })?;
+    context.reserve(LargeReply::Page).await?;
+    let list = move |ledger: &mut Ledger, scope: &Scope, _| {
         let revision = pager.revision.as_ref().unwrap_or(ledger.log().revision());
         let pools = ledger
             .pools_at(filter.space.as_deref(), revision, &pager.start.key)?
             .filter(|pool| scope.sees_pool(pool))
-            .map(|pool| pool.encode());
+            .map(|pool| scope.show_pool(&pool));
         Ok((pager.fill(pools, revision, |pool| Position::named(&pool.space, &pool.name)), revision.number()))
     };
-    let (((pools, next_page_token), revision), epoch) = api.run(list).await?;
+    let (((pools, next_page_token), revision), epoch) = context.run(list).await?;
     Ok(proto::ListPoolsResponse { pools, next_page_token, revision, epoch })
 }
 
 pub async fn allocations(
-    api: &Api,
-    (scope, mut request): (Arc<Scope>, proto::ListAllocationsRequest),
-) -> Result<proto::ListAllocationsResponse, Status> {
+    mut context: Context,
+    mut request: proto::ListAllocationsRequest,
+) -> Result<proto::ListAllocationsResponse, Error> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListAllocationsRequest { space, all_spaces, pool, selector, owner_prefix, labels, .. } = request;
     let filter = parse_filter(
-        &scope,
+        &context.scope,
         &proto::WatchRequest { space, all_spaces, pool, selector, owner_prefix, ..Default::default() },
     )?;
     let labels = labels.into_iter().collect();
     limits::labels(&labels)?;
     let space = filter.space.clone();
-    let (snapshot, _) = api.run(move |ledger, _| Ok(ledger.snapshot(space.as_deref()))).await?;
+    let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot(space.as_deref()))).await?;
+    context.reserve(LargeReply::Page).await?;
     let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } =
-        off_thread(move || page(snapshot, &scope, &pager, &filter, &labels, None)).await??;
+        context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &labels, None)).await??;
     Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
 }
 
-pub async fn lookup(
-    api: &Api,
-    (scope, mut request): (Arc<Scope>, proto::LookupRequest),
-) -> Result<proto::LookupResponse, Status> {
+pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> Result<proto::LookupResponse, Error> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::LookupRequest { space, address, time, .. } = request;
-    let filter = parse_filter(&scope, &proto::WatchRequest { space, address, ..Default::default() })?;
-    let address: Cidr = required("address", filter.address).map_err(Refusal::from)?;
-    let time = decode_time("time", time).map_err(Refusal::from)?;
+    let filter = parse_filter(&context.scope, &proto::WatchRequest { space, address, ..Default::default() })?;
+    let address: Cidr = required("address", filter.address)?;
+    let time = decode_time("time", time)?;
     let space = filter.space.clone().unwrap_or_default();
-    let (snapshot, _) = api.run(move |ledger, _| Ok(ledger.snapshot_around(&space, address))).await?;
-    Ok(off_thread(move || page(snapshot, &scope, &pager, &filter, &Labels::default(), time)).await??)
+    let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot_around(&space, address))).await?;
+    context.reserve(LargeReply::Page).await?;
+    Ok(context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &Labels::default(), time)).await??)
 }
 
 fn page(
@@ -95,27 +98,30 @@ fn page(
     let matching = snapshot.matching(filter, &pager.start.key).filter(|found| scope.sees(found));
     let labelled = matching.filter(|found| labels.iter().all(|(key, value)| found.labels.get(key) == Some(value)));
     let (allocations, next_page_token) =
-        pager.fill(labelled.map(Encode::encode), &revision, |last| Position::named(&last.space, &last.owner));
+        pager.fill(labelled.map(|found| scope.show_allocation(found)), &revision, |last| {
+            Position::named(&last.space, &last.owner)
+        });
     let (revision, epoch) = (revision.number(), revision.epoch().to_owned());
     Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld })
 }
 
 pub async fn history(
-    api: &Api,
-    (scope, mut request): (Arc<Scope>, proto::ListHistoryRequest),
-) -> Result<proto::ListHistoryResponse, Status> {
+    mut context: Context,
+    mut request: proto::ListHistoryRequest,
+) -> Result<proto::ListHistoryResponse, Error> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListHistoryRequest { space, all_spaces, pool, owner, owner_prefix, selector, address, .. } = request;
     let filter =
         proto::WatchRequest { space, all_spaces, pool, owner, owner_prefix, selector, address, ..Default::default() };
-    let filter = parse_filter(&scope, &filter)?;
-    let start = decode_time("start_time", request.start_time).map_err(Refusal::from)?;
-    let end = decode_time("end_time", request.end_time).map_err(Refusal::from)?;
+    let filter = parse_filter(&context.scope, &filter)?;
+    let start = decode_time("start_time", request.start_time)?;
+    let end = decode_time("end_time", request.end_time)?;
     if start.zip(end).is_some_and(|(start, end)| start > end) {
         return Err(Refusal::invalid("end_time", "is before start_time").into());
     }
-    let (log, epoch) = api.run(|ledger, _| Ok(ledger.log().clone())).await?;
-    let list = move || {
+    let (log, epoch) = context.run(|ledger, _, _| Ok(ledger.log().clone())).await?;
+    context.reserve(LargeReply::Page).await?;
+    let list = move |scope: &Scope| {
         let after = pager.revision.as_ref().map_or_else(|| log.floor(), |first| first.with_number(pager.start.event));
         let last: &Revision = pager.revision.as_ref().unwrap_or(log.revision());
         let events = log.after(&after)?.take_while(|event| event.revision.number() <= last.number()).filter(|event| {
@@ -125,7 +131,7 @@ pub async fn history(
                 && scope.sees_event(event)
         });
         let position = |last: &proto::Event| Position { event: last.revision, ..Position::default() };
-        let (events, next_page_token) = pager.fill(events.map(|event| event.encode()), last, position);
+        let (events, next_page_token) = pager.fill(events.map(|event| scope.show_event(event)), last, position);
         let oldest_time = log.oldest_time().map(Into::into);
         Ok::<_, Refusal>(proto::ListHistoryResponse {
             events,
@@ -135,5 +141,5 @@ pub async fn history(
             epoch,
         })
     };
-    Ok(off_thread(list).await??)
+    Ok(context.off_thread(list).await??)
 }

@@ -77,7 +77,7 @@ impl Pager {
         position: impl Fn(&M) -> Position,
     ) -> (Vec<M>, String) {
         let mut items = items.peekable();
-        let page = take_bounded(&mut items, self.size);
+        let page = take_bounded(&mut items, self.size, PAGE_BYTES);
         let token = page.last().filter(|_| items.peek().is_some()).map(position).map(|Position { key, event }| Token {
             query_digest: self.query_digest.clone(),
             epoch: revision.epoch().to_owned(),
@@ -90,11 +90,11 @@ impl Pager {
     }
 }
 
-/// As many items as fit in one message, up to `count`.
-pub fn take_bounded<M: Message>(items: &mut impl Iterator<Item = M>, count: usize) -> Vec<M> {
+/// Up to `count` items. It stops early once their size passes `most_bytes`.
+pub fn take_bounded<M: Message>(items: &mut impl Iterator<Item = M>, count: usize, most_bytes: usize) -> Vec<M> {
     let (mut taken, mut bytes) = (Vec::new(), 0);
     while taken.len() < count
-        && bytes < PAGE_BYTES
+        && bytes < most_bytes
         && let Some(item) = items.next()
     {
         bytes += item.encoded_len();

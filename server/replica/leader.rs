@@ -1,26 +1,28 @@
-//! Serving calls from a store.
+//! What the leader does: load the store, and run its writer.
 
 use std::convert::Infallible;
 
 use cidrd::PoolSpec;
 use tokio::task::spawn_blocking;
 
+use super::{
+    first_pools,
+    role::{Leadership, ReplicaRole, TermSecret},
+};
 use crate::{
-    api::TermSecret,
-    duty::{Duty, Gate},
-    engine, first_pools,
+    engine,
     ledger::Retention,
     store::{Archive, Store, StoreError},
 };
 
-pub struct Lead<'a> {
-    pub gate: &'a Gate,
+pub struct Leader<'a> {
+    pub leadership: &'a Leadership,
     pub retention: Retention,
     /// Those of `--pool`, until they have been created.
     pub first_pools: Vec<PoolSpec>,
 }
 
-impl Lead<'_> {
+impl Leader<'_> {
     /// Loads a store, and serves it until it fails.
     pub async fn serve<S: Store + 'static>(
         &mut self,
@@ -40,9 +42,9 @@ impl Lead<'_> {
         let revision = ledger.log().revision().clone();
         let (engine, writer) = engine::new(archive, ledger, self.retention.clone());
         let writer = spawn_blocking(|| writer.run());
-        self.gate.set(Duty::Leading(engine, secret)).await;
+        self.leadership.set(ReplicaRole::Leader(engine, secret));
         tracing::info!(epoch = revision.epoch(), revision = revision.number(), "serving");
-        // The gate holds an engine, so the writer ends only by failing.
+        // The role holds an engine, so the writer ends only by failing.
         Err(writer.await.ok().and_then(Result::err).unwrap_or(StoreError::WriterEnded))
     }
 }

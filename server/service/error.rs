@@ -1,28 +1,79 @@
-//! From errors to gRPC statuses, each with a stable reason.
+//! Why a call failed: a canonical code, a stable reason, and a message for people.
 
-use std::collections::HashMap;
+use std::{fmt::Display, time::Duration};
 
 use cidrd::{
     Reason,
-    wire::{listed, string},
+    wire::{FieldError, listed, string},
 };
-use tonic::{Code, Status};
-use tonic_types::{ErrorDetails, StatusExt};
+use tonic::Code;
 
-use crate::{backup::BackupError, engine::Unavailable, ledger::Refusal};
+use crate::{
+    access::{Denied, Unauthenticated},
+    backup::BackupError,
+    engine::Unavailable,
+    ledger::Refusal,
+};
 
-const DOMAIN: &str = "cidrd.io";
-
-pub fn status(code: Code, reason: Reason, message: impl ToString, metadata: Vec<(&str, String)>) -> Status {
-    let metadata: HashMap<_, _> = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-    Status::with_error_details(
-        code,
-        message.to_string(),
-        ErrorDetails::with_error_info(reason.as_str(), DOMAIN, metadata),
-    )
+#[derive(Debug)]
+pub struct Error {
+    pub code: Code,
+    /// A [`Reason`], or one that only a newer leader knows. `None` if the call never became a request.
+    pub reason: Option<String>,
+    pub message: String,
+    pub metadata: Vec<(String, String)>,
 }
 
-impl From<Refusal> for Status {
+impl Error {
+    pub fn new(code: Code, reason: Reason, message: impl ToString, metadata: Vec<(&str, String)>) -> Self {
+        let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        Self { reason: Some(reason.to_string()), metadata, ..Self::without_reason(code, message) }
+    }
+
+    pub fn without_reason(code: Code, message: impl ToString) -> Self {
+        Self { code, reason: None, message: message.to_string(), metadata: Vec::new() }
+    }
+
+    pub fn unknown_method() -> Self {
+        Self::without_reason(Code::Unimplemented, "this cidrd has no such method")
+    }
+
+    pub fn incomplete() -> Self {
+        Self::without_reason(Code::DeadlineExceeded, "the request did not arrive whole")
+    }
+
+    pub fn unread(patience: Duration) -> Self {
+        Self::without_reason(Code::DeadlineExceeded, format!("the reply was not read for {patience:?}; call again"))
+    }
+
+    pub fn malformed(problem: impl Display) -> Self {
+        Refusal::invalid("request", problem).into()
+    }
+
+    pub fn too_large(limit: usize, unit: &str) -> Self {
+        let message = format!("request: the message is over the limit of {limit} {unit}");
+        let metadata = vec![("field", "request".to_owned()), ("limit", limit.to_string())];
+        Self::new(Code::InvalidArgument, Reason::LimitExceeded, message, metadata)
+    }
+
+    pub fn not_serving(why: &str) -> Self {
+        Self::new(Code::Unavailable, Reason::NotServing, format!("{why}; retry"), vec![])
+    }
+}
+
+impl From<FieldError> for Error {
+    fn from(error: FieldError) -> Self {
+        Refusal::from(error).into()
+    }
+}
+
+impl From<Denied> for Error {
+    fn from(denied: Denied) -> Self {
+        Self::new(Code::PermissionDenied, Reason::PermissionDenied, denied, vec![])
+    }
+}
+
+impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         use Code::{
             Aborted, AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, OutOfRange, ResourceExhausted,
@@ -33,7 +84,6 @@ impl From<Refusal> for Status {
             Refusal::OverLimit { field, limit, .. } => {
                 (InvalidArgument, Reason::LimitExceeded, vec![("field", field.into()), ("limit", limit.to_string())])
             }
-            Refusal::Denied(_) => (Code::PermissionDenied, Reason::PermissionDenied, vec![]),
             Refusal::PoolNotFound { pool, .. } => (NotFound, Reason::PoolNotFound, vec![("pool", pool)]),
             Refusal::AllocationNotFound { .. } => (NotFound, Reason::AllocationNotFound, vec![]),
             Refusal::PoolExists { pool, .. } => (AlreadyExists, Reason::PoolExists, vec![("pool", pool)]),
@@ -48,7 +98,7 @@ impl From<Refusal> for Status {
                 (AlreadyExists, Reason::UidConflict, vec![("uid", held_uid), ("revision", revision.to_string())])
             }
             Refusal::BlockTaken { holder, .. } => (AlreadyExists, Reason::BlockTaken, vec![("holder", holder)]),
-            Refusal::RevisionMismatch { .. } => (Aborted, Reason::RevisionMismatch, vec![]),
+            Refusal::RevisionMismatch { .. } | Refusal::EpochMismatch => (Aborted, Reason::RevisionMismatch, vec![]),
             Refusal::PoolExhausted { pool, family, length, largest } => {
                 let wanted = [("pool", pool), ("family", family.to_string()), ("prefix_length", length.to_string())];
                 (
@@ -72,29 +122,29 @@ impl From<Refusal> for Status {
             ),
             Refusal::StoreNotEmpty => (FailedPrecondition, Reason::StoreNotEmpty, vec![]),
         };
-        status(code, reason, message, metadata)
+        Self::new(code, reason, message, metadata)
     }
 }
 
-impl From<Unavailable> for Status {
+impl From<Unavailable> for Error {
     fn from(unavailable: Unavailable) -> Self {
         let reason = match unavailable {
             Unavailable::Overloaded => Reason::Overloaded,
             Unavailable::NotServing => Reason::NotServing,
             Unavailable::OutcomeUnknown => Reason::OutcomeUnknown,
         };
-        status(Code::Unavailable, reason, unavailable, vec![])
+        Self::new(Code::Unavailable, reason, unavailable, vec![])
     }
 }
 
-impl From<BackupError> for Status {
+impl From<BackupError> for Error {
     fn from(error: BackupError) -> Self {
-        status(Code::InvalidArgument, Reason::InvalidBackup, format!("{error}; nothing was imported"), vec![])
+        Self::new(Code::InvalidArgument, Reason::InvalidBackup, format!("{error}; nothing was imported"), vec![])
     }
 }
 
-impl From<crate::access::Unknown> for Status {
-    fn from(unknown: crate::access::Unknown) -> Self {
-        status(Code::Unauthenticated, Reason::Unauthenticated, unknown, vec![])
+impl From<Unauthenticated> for Error {
+    fn from(unknown: Unauthenticated) -> Self {
+        Self::new(Code::Unauthenticated, Reason::Unauthenticated, unknown, vec![])
     }
 }

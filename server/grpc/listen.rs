@@ -2,12 +2,11 @@
 
 use std::{
     convert::Infallible,
-    fmt, fs,
+    fs,
     io::{self, ErrorKind},
-    net::{SocketAddr, ToSocketAddrs},
     os::unix::fs::{FileTypeExt, PermissionsExt},
     path::{Path, PathBuf},
-    str::FromStr,
+    sync::Arc,
     time::Duration,
 };
 
@@ -19,53 +18,16 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{service::Routes, transport::Server};
 
-use crate::{
-    access::Access,
-    connection::{Connection, GREETING_TIMEOUT, Seats},
-};
+use super::{budget::Budget, connection::Connection, connection_limit::ConnectionLimit, metered};
+use crate::{access::Access, address::Address};
+
+/// For a caller to finish TLS and send HTTP/2's preface.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 const CALLS_PER_CONNECTION: u32 = 1024;
 /// Whoever can open the socket is an admin, so only the server's own user may.
 const SOCKET_MODE: u32 = 0o600;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Address {
-    Tcp(SocketAddr),
-    Unix(PathBuf),
-}
-
-impl Address {
-    /// Whether only this machine can connect.
-    pub fn is_local(&self) -> bool {
-        match self {
-            Self::Tcp(address) => address.ip().to_canonical().is_loopback(),
-            Self::Unix(_) => true,
-        }
-    }
-}
-
-impl FromStr for Address {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let text = text.trim();
-        let address = match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
-            Some(path) => (!path.is_empty()).then(|| Self::Unix(path.into())),
-            None => text.to_socket_addrs().ok().and_then(|mut found| found.next()).map(Self::Tcp),
-        };
-        address.ok_or("write ADDRESS:PORT, such as 127.0.0.1:7431 or [::1]:7431, or unix:PATH")
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(f),
-            Self::Unix(path) => write!(f, "unix:{}", path.display()),
-        }
-    }
-}
 
 pub enum Listener {
     Tcp(TcpListener),
@@ -111,35 +73,45 @@ impl Listener {
         self,
         routes: Routes,
         access: Access,
+        budget: Arc<Budget>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), tonic::transport::Error> {
         let (ready, connections) = mpsc::channel(64);
         let server = Server::builder()
             .http2_keepalive_interval(Some(KEEP_ALIVE))
             .max_concurrent_streams(CALLS_PER_CONNECTION)
-            .add_routes(routes);
+            .initial_connection_window_size(metered::RECEIVE_WINDOW);
+        let routes = routes.prepare();
+        let service = tower::service_fn(move |request| metered::call(routes.clone(), request));
         tokio::select! {
-            outcome = server.serve_with_incoming_shutdown(ReceiverStream::new(connections), stop) => outcome,
-            never = self.accept_all(&access, ready) => match never {},
+            outcome = server.serve_with_incoming_shutdown(service, ReceiverStream::new(connections), stop) => outcome,
+            never = self.accept_all(&access, &budget, ready) => match never {},
         }
     }
 
     /// Each greeting is a task of its own, so that a slow one holds no other up.
-    async fn accept_all(&self, access: &Access, ready: mpsc::Sender<io::Result<Connection>>) -> Infallible {
-        let seats = Seats::default();
+    async fn accept_all(
+        &self,
+        access: &Access,
+        budget: &Arc<Budget>,
+        ready: mpsc::Sender<io::Result<Connection>>,
+    ) -> Infallible {
+        let mut limit = ConnectionLimit::default();
         loop {
             let greeting = match self {
                 Self::Tcp(listener) => listener.accept().await.map(|(socket, address)| {
                     let host = address.ip().to_canonical();
-                    seats.take(host).map(|seat| Connection::tcp(socket, host, seat, access.tls()).boxed())
+                    limit
+                        .admit(Some(host))
+                        .map(|slot| Connection::tcp(socket, host, access.tls(), slot, budget.clone()).boxed())
                 }),
-                Self::Unix(listener, _) => {
-                    listener.accept().await.map(|(socket, _)| Some(Connection::unix(socket).boxed()))
-                }
+                Self::Unix(listener, _) => listener.accept().await.map(|(socket, _)| {
+                    limit.admit(None).map(|slot| Connection::unix(socket, slot, budget.clone()).boxed())
+                }),
             };
             match greeting {
                 Ok(Some(greeting)) => drop(tokio::spawn(hand_over(greeting, ready.clone()))),
-                Ok(None) => tracing::debug!("a host has too many connections"),
+                Ok(None) => tracing::debug!("refused a connection, since too many are open"),
                 Err(error) => {
                     // Without a pause this would spin while the process is out of file descriptors.
                     tracing::warn!(%error, "cannot accept a connection");

@@ -1,0 +1,59 @@
+//! Takes the names of owners and pools that a caller may not see out of what it is sent.
+//!
+//! Addresses stay, since a caller must be able to tell why one is not free.
+
+use cidrd::{Allocation, Event, OUT_OF_SCOPE, Pool, proto, wire::Encode};
+
+use super::scope::Scope;
+use crate::ledger::{Ledger, Refusal};
+
+impl Scope {
+    pub fn show_allocation(&self, allocation: &Allocation) -> proto::Allocation {
+        let mut message = allocation.encode();
+        self.redact_allocation(&mut message);
+        message
+    }
+
+    pub fn show_pool(&self, pool: &Pool) -> proto::Pool {
+        let mut message = pool.encode();
+        self.redact_pool_name(&message.space, &mut message.parent);
+        message
+    }
+
+    pub fn show_event(&self, event: &Event) -> proto::Event {
+        let mut message = event.encode();
+        for allocation in message.allocation.iter_mut().chain(&mut message.previous_allocation) {
+            self.redact_allocation(allocation);
+        }
+        for pool in message.pool.iter_mut().chain(&mut message.previous_pool) {
+            self.redact_pool_name(&pool.space, &mut pool.parent);
+        }
+        message
+    }
+
+    pub fn redact_allocation(&self, allocation: &mut proto::Allocation) {
+        allocation.blocks.iter_mut().for_each(|block| self.redact_pool_name(&allocation.space, &mut block.pool));
+    }
+
+    pub fn redact_refusal(&self, ledger: &Ledger, space: &str, mut refusal: Refusal) -> Refusal {
+        match &mut refusal {
+            Refusal::BlockTaken { holder, .. } | Refusal::RangeInUse { holder, .. }
+                if !self.sees_holder(ledger, space, holder) =>
+            {
+                *holder = OUT_OF_SCOPE.into();
+            }
+            Refusal::PoolOverlap { pool, .. }
+            | Refusal::PoolHasChildren { child: pool, .. }
+            | Refusal::BlockDelegated { child: pool, .. } => self.redact_pool_name(space, pool),
+            _ => {}
+        }
+        refusal
+    }
+
+    /// An empty name would say "in no pool", so a hidden one becomes a placeholder.
+    fn redact_pool_name(&self, space: &str, pool: &mut String) {
+        if !pool.is_empty() && !self.has_pool(space, pool) {
+            *pool = OUT_OF_SCOPE.into();
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What a scrape and a probe see of the server.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use cidrd::monitoring::Monitored;
+use prometheus_client::registry::Registry;
+
+use crate::{
+    ledger::{Ledger, OwnerKey},
+    metrics::{METRICS, State},
+    replica::RoleChanges,
+};
+
+#[derive(Clone)]
+pub struct Monitor {
+    pub roles: RoleChanges,
+    /// `None` on etcd, which reports its own size.
+    pub data_dir: Option<PathBuf>,
+}
+
+impl Monitored for Monitor {
+    fn is_ready(&self) -> bool {
+        self.roles.borrow().is_serving()
+    }
+
+    async fn metrics(&self) -> &'static Registry {
+        let engine = self.roles.borrow().engine();
+        let read = |ledger: &mut Ledger, _| {
+            let start = OwnerKey::default();
+            let pools = ledger.pools_at(None, ledger.log().revision(), &start);
+            (Vec::from_iter(pools.into_iter().flatten()), ledger.conflicts_outside_pools())
+        };
+        let usage = match engine {
+            Some(engine) => engine.run(read).await.ok(),
+            None => None,
+        };
+        let is_leading = usage.is_some();
+        let (pools, conflicts_outside_pools) = usage.unwrap_or_default();
+        let store_bytes = self.data_dir.as_deref().map(size);
+        METRICS.with_state(State {
+            is_serving: self.is_ready(),
+            is_leading,
+            store_bytes,
+            pools,
+            conflicts_outside_pools,
+        })
+    }
+}
+
+fn size(folder: &Path) -> u64 {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| {
+            entry.metadata().ok().map(|file| if file.is_dir() { size(&entry.path()) } else { file.len() })
+        })
+        .sum()
+}
