@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    Server, assert_mentions,
+    Server, assert_mentions, becomes,
     pki::Authority,
     plugin::{self, MODES, Network, assert_error},
 };
@@ -132,6 +132,22 @@ async fn every_queued_release_goes_with_the_next_call_to_its_server() {
         caller.call(command, "unrelated").ok();
         assert_eq!((network.queued_releases(), server.held().await.len()), (0, 0));
     }
+}
+
+#[tokio::test]
+async fn an_add_that_outlasts_the_outage_sends_the_queued_releases() {
+    let mut server = plugin::server("").await;
+    let network = Network::new(&server, "cluster-wide");
+    network.add("old");
+    server.process.kill();
+    network.del("old");
+    let same_host = network.with("name", "net");
+    let adding = std::thread::spawn(move || same_host.add("new"));
+    // The ADD writes its record after its first try at the queue.
+    becomes(1, async || network.count_files("*/attachments/*")).await;
+    server.restart().await;
+    adding.join().unwrap();
+    assert_eq!((network.queued_releases(), server.held().await.len()), (0, 1));
 }
 
 #[tokio::test]

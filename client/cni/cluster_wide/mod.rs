@@ -53,12 +53,12 @@ impl<'a> ClusterWide<'a> {
         Releases { config: self.config, host: self.host, records: &self.records, server }
     }
 
-    /// Frees what other attachments left behind. What fails is left for a later call.
-    async fn clean_up(&self) {
-        let Ok(server) = self.config.client().map(Client::without_retries) else { return };
+    /// Frees what other attachments left behind. Returns false if some of that is left for later.
+    async fn clean_up(&self) -> bool {
+        let Ok(server) = self.config.client().map(Client::without_retries) else { return false };
         let releases = self.releases(&server);
         let earlier_boots = tokio::time::timeout(self.config.time_left() / 2, releases.free_earlier_boots());
-        let _ = tokio::join!(earlier_boots, send_queued_releases(self.config, self.host));
+        matches!(tokio::join!(earlier_boots, send_queued_releases(self.config, self.host)), (Ok(Ok(())), Ok(true)))
     }
 
     /// Locks the attachment and sends its queued release. Returns its record, and whether that is new.
@@ -173,8 +173,8 @@ fn gateway_is_no_pod_address(gateway: IpAddr) -> Error {
 
 impl Ipam for ClusterWide<'_> {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error> {
-        self.clean_up().await;
-        let (_lock, mut record, is_new) = self.begin(attachment).await?;
+        let is_clean = self.clean_up().await;
+        let (lock, mut record, is_new) = self.begin(attachment).await?;
         let outcome = self.grant(attachment, &record, is_new).await;
         record.answer = match &outcome {
             Ok(addresses) => Some(Answer::Granted(addresses.iter().map(|it| it.address).collect())),
@@ -182,6 +182,11 @@ impl Ipam for ClusterWide<'_> {
             Err(_) => return outcome,
         };
         self.records.save(&record)?;
+        drop(lock);
+        if outcome.is_ok() && !is_clean {
+            // The server came back during this call.
+            self.clean_up().await;
+        }
         outcome
     }
 
@@ -196,7 +201,7 @@ impl Ipam for ClusterWide<'_> {
         }
         drop(lock);
         match sent {
-            Ok(_) => self.clean_up().await,
+            Ok(_) => _ = self.clean_up().await,
             Err(_) if release.was_refused() => {}
             Err(error) => warn(format_args!("{error}; the release is queued")),
         }

@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, path::Path};
 
 use cidrd::{Client, Filter, ReleaseOutcome, ReleaseRequest};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
 use super::records::{Record, Records};
 use crate::{
     attachment::Attachment,
     config::Config,
-    error::Error,
+    error::{Code, Error},
     files::{self, Survive},
     host::Host,
 };
@@ -54,7 +54,8 @@ impl Releases<'_> {
     }
 
     /// Sends the queue of this call's network, or the part of another network's that is for the same server.
-    async fn send_queued(&self) {
+    /// Returns whether the server answered every call.
+    async fn send_queued(&self) -> bool {
         let is_own = self.records.folder == Records::folder_of(self.config, self.host);
         let is_for_this_server =
             |it: &Record| is_own || it.ledger.as_ref().is_some_and(|ledger| ledger.server == self.config.ipam.server);
@@ -63,19 +64,20 @@ impl Releases<'_> {
         for release in self.records.all_queued().into_iter().filter(is_for_this_server) {
             by_lock.entry(self.records.lock_path(&release.attachment)).or_default().push(release.attachment);
         }
-        let send = async |(lock, attachments): (&_, &Vec<_>)| drop(self.send_under_lock(lock, attachments).await);
-        stream::iter(by_lock.iter().map(|(lock, attachments)| (lock.as_path(), attachments)))
-            .for_each_concurrent(CONCURRENT_CALLS, send)
-            .await;
+        let sends = by_lock.iter().map(|(lock, attachments)| self.send_under_lock(lock, attachments));
+        let outcomes: Vec<_> = stream::iter(sends).buffer_unordered(CONCURRENT_CALLS).collect().await;
+        outcomes.iter().all(Result::is_ok)
     }
 
     async fn send_under_lock(&self, lock: &Path, attachments: &[Attachment]) -> Result<(), Error> {
         let Some(_lock) = files::try_lock(lock)? else { return Ok(()) };
         for attachment in attachments {
-            if let Some(release) = self.records.queued(attachment)?
-                && self.send(&release).await.unwrap_or(false)
-            {
-                self.records.dequeue(attachment)?;
+            let Some(release) = self.records.queued(attachment)? else { continue };
+            match self.send(&release).await {
+                Ok(true) => self.records.dequeue(attachment)?,
+                Err(error) if error.code == Code::TryAgainLater => return Err(error),
+                // One that is refused must not hold up the others.
+                Ok(false) | Err(_) => {}
             }
         }
         Ok(())
@@ -103,13 +105,13 @@ impl Releases<'_> {
     }
 }
 
-/// Sends what any network of the host has queued for this server, within half of the time left. What fails stays queued.
-pub async fn send_queued_releases(config: &Config, host: &Host) -> Result<(), Error> {
+/// Sends what any network of the host has queued for this server, within half of the time left. What fails stays
+/// queued. Returns whether the server answered every call.
+pub async fn send_queued_releases(config: &Config, host: &Host) -> Result<bool, Error> {
     let (server, networks) = (&config.client()?.without_retries(), Records::open_all(host)?);
-    let sending = stream::iter(&networks)
-        .for_each_concurrent(None, async |records| Releases { config, host, records, server }.send_queued().await);
-    tokio::time::timeout(config.time_left() / 2, sending).await.ok();
-    Ok(())
+    let sends = networks.iter().map(async |records| Releases { config, host, records, server }.send_queued().await);
+    let outcomes = tokio::time::timeout(config.time_left() / 2, join_all(sends)).await;
+    Ok(outcomes.is_ok_and(|answered| !answered.contains(&false)))
 }
 
 /// A DEL that has neither a server nor a space to go by.

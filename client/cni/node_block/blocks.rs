@@ -215,11 +215,18 @@ impl<'a> Blocks<'a> {
         let mut request = AdoptRequest::new(&self.owner, blocks.iter().copied()).space(&self.config.ipam.space);
         request.labels = self.host.labels(&self.config.network);
         (request.keep_held, request.refuse_overlap) = (true, true);
-        let adopted = self.config.client()?.adopt(request).await?;
+        let taken = |holder: &str| {
+            let message = format!("cannot take back the host's {}: {holder:?} holds it, or a part", listed(blocks));
+            Error::new(Code::AddressUnavailable, message)
+        };
+        let adopted = match self.config.client()?.adopt(request).await {
+            Err(error) if error.reason() == Reason::BlockTaken => Err(taken(error.metadata("holder").unwrap_or("")))?,
+            adopted => adopted?,
+        };
         // Version 0.1.0 of the server ignores `refuse_overlap`, and records the conflict.
         let Some(other) = adopted.conflicts.first() else { return Ok(adopted.allocation) };
         self.config.client()?.release(ReleaseRequest::of(&adopted.allocation)).await?;
-        Err(Error::new(Code::AddressUnavailable, format!("{} is held by {:?}", other.cidr, other.owner)))
+        Err(taken(&other.owner))
     }
 }
 

@@ -60,7 +60,12 @@ impl Network {
 
     /// How many releases wait for the server.
     pub fn queued_releases(&self) -> usize {
-        run(words("find", "").arg(self.data_dir()).args(["-path", "*/pending/*"]), "").ok().lines().count()
+        self.count_files("*/pending/*")
+    }
+
+    /// How many paths in `dataDir` match a pattern.
+    pub fn count_files(&self, pattern: &str) -> usize {
+        run(words("find", "").arg(self.data_dir()).args(["-path", pattern]), "").ok().lines().count()
     }
 
     /// A CHECK with these addresses, as [`Self::add`] returns them, in the previous result.
