@@ -63,6 +63,18 @@ pub fn write(path: &Path, record: &impl Serialize, survive: Survive) -> Result<(
     attempt().map_err(Error::io(path))
 }
 
+/// Changes a small record in one write, which a kill cannot split. Renaming over a file costs a flush on ext4.
+/// The caller holds the record's lock.
+pub fn overwrite(path: &Path, record: &impl Serialize) -> Result<(), Error> {
+    let attempt = || -> io::Result<()> {
+        let mut file = File::options().write(true).open(path)?;
+        let mut bytes = serde_json::to_vec(record)?;
+        bytes.resize(bytes.len().max(file.metadata()?.len() as usize), b' ');
+        file.write_all(&bytes)
+    };
+    attempt().map_err(Error::io(path))
+}
+
 pub fn remove(path: &Path) -> Result<(), Error> {
     if_there(fs::remove_file(path)).map(drop).map_err(Error::io(path))
 }

@@ -181,7 +181,7 @@ impl Ipam for ClusterWide<'_> {
             Err(error) if is_new && !error.is_in_doubt => Some(Answer::Refused),
             Err(_) => return outcome,
         };
-        self.records.save(&record)?;
+        self.records.update(&record)?;
         drop(lock);
         if outcome.is_ok() && !is_clean {
             // The server came back during this call.
@@ -251,7 +251,7 @@ impl Ipam for ClusterWide<'_> {
         request.revision = held.map(|held| held.revision);
         let conflicts = self.config.client()?.adopt(request).await?.conflicts;
         record.answer = Some(Answer::Granted(attachment.fixed.clone()));
-        self.records.save(&record)?;
+        self.records.update(&record)?;
         match conflicts.first() {
             Some(other) => Err(Error::new(
                 Code::AddressUnavailable,

@@ -140,6 +140,11 @@ impl Records {
         files::write(&self.live.join(record.attachment.file_name()), record, Survive::Kill)
     }
 
+    /// Changes a record that is saved already.
+    pub fn update(&self, record: &Record) -> Result<(), Error> {
+        files::overwrite(&self.live.join(record.attachment.file_name()), record)
+    }
+
     pub fn remove_live(&self, attachment: &Attachment) -> Result<(), Error> {
         files::remove(&self.live.join(attachment.file_name()))
     }
