@@ -11,7 +11,7 @@ use std::sync::{
 
 use futures::task::AtomicWaker;
 
-const BUDGET_BYTES: usize = 192 << 20;
+const BUDGET_BYTES: usize = 128 << 20;
 
 pub struct Budget {
     limit: usize,

@@ -17,26 +17,29 @@ use super::{
     connection::ConnectionInfo,
 };
 
-/// What a caller may send on one connection before the server reads it.
-pub const RECEIVE_WINDOW: u32 = 256 << 10;
+/// What a caller may send on one connection before the server reads it. With less, the h2 crate takes a burst of a
+/// thousand small calls for an attack.
+pub const RECEIVE_WINDOW: u32 = 1 << 20;
 /// About what an open call takes beside its messages and headers: its task, and its state in HTTP/2.
-const CALL_BYTES: usize = 8 << 10;
+const CALL_BYTES: usize = 6 << 10;
 /// About what a queued frame takes beside its data.
 const FRAME_BYTES: usize = 512;
 
 pub async fn call(routes: Routes, request: Request<Body>) -> Result<Response<Body>, BoxError> {
     let account = request.extensions().get::<ConnectionInfo>().ok_or("the call has no connection")?.account.clone();
     let headers: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-    // Reflection stops reading requests while its replies are unread.
-    let unread = if request.uri().path().starts_with("/grpc.reflection.") { RECEIVE_WINDOW as usize } else { 0 };
-    let _call = account.hold(CALL_BYTES + headers + request.uri().path().len() + unread);
+    let _call = account.hold(CALL_BYTES + headers + request.uri().path().len());
+    // While a reply of reflection is unread, so are the requests behind it.
+    let is_reflection = request.uri().path().starts_with("/grpc.reflection.");
+    let frame_bytes = if is_reflection { RECEIVE_WINDOW as usize } else { FRAME_BYTES };
     let response = routes.oneshot(request).await?;
-    Ok(response.map(|body| Body::new(MeteredBody { body, account, _call })))
+    Ok(response.map(|body| Body::new(MeteredBody { body, account, frame_bytes, _call })))
 }
 
 struct MeteredBody {
     body: Body,
     account: Arc<Account>,
+    frame_bytes: usize,
     _call: Hold,
 }
 
@@ -62,7 +65,7 @@ impl HttpBody for MeteredBody {
         }
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         let charge =
-            |data: Bytes| Bytes::from_owner(Queued { _hold: self.account.hold(FRAME_BYTES + data.len()), data });
+            |data: Bytes| Bytes::from_owner(Queued { _hold: self.account.hold(self.frame_bytes + data.len()), data });
         Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(charge))))
     }
 

@@ -101,11 +101,13 @@ async fn with_every_limit_reached_at_once_the_server_stays_under_a_gib_and_answe
     let server = Server::start("--pool pods=10.0.0.0/8").await;
     let (client, address) = (server.client(), server.address.clone());
     let largest = |at: u32| {
-        let mut request = AdoptRequest::new(format!("{at:01024}"), [std::net::IpAddr::from(at.to_be_bytes()).into()]);
+        let mut request =
+            AdoptRequest::new(format!("{:01024}", at % 1000), [std::net::IpAddr::from(at.to_be_bytes()).into()]);
         request.labels = (0..64).map(|key| (format!("k{key}"), "v".repeat(512))).collect();
         request
     };
-    stream::iter(0..1000).for_each_concurrent(50, async |at| drop(client.adopt(largest(at)).await.unwrap())).await;
+    // A thousand of the largest allocations, changed until history is at its bound in bytes.
+    stream::iter(0..5000).for_each_concurrent(50, async |at| drop(client.adopt(largest(at)).await.unwrap())).await;
     // A small window leaves what is unread in the server, and not in this process.
     let slow = || Channel::from_shared(server.url()).unwrap().initial_stream_window_size(1024).connect_lazy();
 
@@ -126,9 +128,13 @@ async fn with_every_limit_reached_at_once_the_server_stays_under_a_gib_and_answe
     let (mut watches, mut pages, mut uploads) = (Vec::new(), Vec::new(), tokio::task::JoinSet::new());
     for _ in 0..17 {
         let watcher = IpamServiceClient::new(slow());
-        let watch =
-            async |_| watcher.clone().watch(proto::WatchRequest { revision: Some(0), ..Default::default() }).await;
-        watches.extend(join_all((0..1000).map(watch)).await);
+        let watch = async |_| watcher.clone().watch(proto::WatchRequest::default()).await;
+        watches.extend(join_all((0..1000).map(watch)).await.into_iter().flatten());
+    }
+    // The stalled exports and the idle watches fit side by side, until the watches have something to send.
+    assert_eq!(watches.len(), 16_384);
+    for at in 5000..5010 {
+        client.adopt(largest(at)).await.unwrap();
     }
     for _ in 0..4 {
         let channel = slow();
