@@ -85,7 +85,7 @@ spec:
             nodeSelectorTerms:
               - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
       initContainers:
-        # fsGroup does not apply to a hostPath. Root owns it, and so needs no capability to share it.
+        # fsGroup does not apply to a hostPath. The capabilities are for a folder that root does not own.
         - name: prepare-data
           image: "localhost/cidrd:0.1.0"
           imagePullPolicy: IfNotPresent
@@ -95,7 +95,7 @@ spec:
             runAsNonRoot: false
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL], add: [CHOWN, FOWNER]}
             seccompProfile: {type: RuntimeDefault}
           command: [cidrd, --data-dir=/folder, --prepare-for-group=65532]
           resources:

@@ -207,6 +207,7 @@ fn values_that_cannot_work_are_refused_with_the_cause() {
         ("etcd.replicas=2", "one writer"),
         ("remote.enabled=true", "when the pod moves"),
         ("publisher.enabled=true", "apiServer.host"),
+        ("monitoring.agentPort=7432", "must differ"),
     ] {
         render(&format!("clusterCIDR=10.0.0.0/8,{values}")).fails(1, &[cause]);
     }

@@ -15,12 +15,13 @@ image:
 
 # Neither cluster DNS nor a Service IP works before the pod network does.
 apiServer:
-  # The pod's own host, if empty.
+  # A name, or an address of either family. The pod's own host, if empty.
   host: ""
   port: 6443
 
-# Where ports that other hosts use are bound. "[::]" serves IPv6 too.
-bindAddress: 0.0.0.0
+# Where the ports for other hosts listen: 0.0.0.0 for IPv4 only, or "[::]" for both families.
+# If empty, it is "[::]" where the pods' first or only family is IPv6, and otherwise 0.0.0.0.
+bindAddress: ""
 
 server:
   # Keeps the pod on one Node, and so with its data. Otherwise it runs on any control-plane Node.

@@ -1,6 +1,7 @@
 //! Runs a Pod's containers as its spec says: arguments, environment, volumes, user, capabilities and read-only root.
 //!
-//! It stands in for a kubelet. The programs are those just built, and the host's network is a namespace.
+//! It stands in for a kubelet where a test decides when each pod starts and dies. `nodes` has real kubelets.
+//! The programs are those just built, and the host's network is a namespace.
 
 use std::{
     fs,
@@ -121,7 +122,9 @@ impl Pod<'_> {
 
     fn command(&self, container: &Value, instead: Option<&str>) -> Command {
         let security = &container["securityContext"];
-        assert_eq!(security["capabilities"], serde_json::json!({"drop": ["ALL"]}));
+        assert_eq!(security["capabilities"]["drop"], serde_json::json!(["ALL"]));
+        let added: String =
+            each(&security["capabilities"]["add"]).map(|it| format!(",+{}", text(it).to_lowercase())).collect();
         assert_eq!(
             (&security["readOnlyRootFilesystem"], &security["allowPrivilegeEscalation"]),
             (&true.into(), &false.into())
@@ -153,7 +156,7 @@ impl Pod<'_> {
         }
         let identity = format!("--reuid {} --regid {}", security["runAsUser"], security["runAsGroup"]);
         let last = format!(
-            "--remount-ro / setpriv {identity} --clear-groups --bounding-set -all --inh-caps -all --no-new-privs"
+            "--remount-ro / setpriv {identity} --clear-groups --bounding-set -all{added} --inh-caps -all --no-new-privs"
         );
         command.args(last.split(' ')).args(arguments);
         command

@@ -1,6 +1,6 @@
 {{- define "cidrd.agentArgs" -}}
 - --server=unix:/run/cidrd/cidrd.sock
-- --metrics-listen={{ ternary .Values.bindAddress "127.0.0.1" .Values.monitoring.enabled }}:{{ .Values.monitoring.agentPort }}
+- --metrics-listen={{ include "cidrd.metricsAddress" . }}:{{ .Values.monitoring.agentPort }}
 - --leader-elect={{ gt (int .Values.etcd.replicas) 1 }}
 {{- if gt (int .Values.etcd.replicas) 1 }}
 - --leader-elect-resource-name={{ .Release.Name }}-agent

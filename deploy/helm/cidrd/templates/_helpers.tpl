@@ -11,6 +11,20 @@ app.kubernetes.io/component: {{ last . }}
 {{/* A string with commas or a list, as a string with commas. */}}
 {{- define "cidrd.ranges" }}{{ if . }}{{ join "," . | nospace }}{{ end }}{{ end }}
 
+{{/* A cluster's first family is also that of its Nodes' own addresses, at which other hosts call. */}}
+{{- define "cidrd.bindAddress" }}
+{{- with .Values }}
+{{- $startsWithIPv6 := include "cidrd.ranges" .clusterCIDR | splitList "," | first | contains ":" }}
+{{- $hasOnlyIPv6 := and .agent.ipv6Source (not (or .clusterCIDR .pool .agent.cloudAllocator)) }}
+{{- if .bindAddress }}{{ .bindAddress }}
+{{- else if and (or $startsWithIPv6 $hasOnlyIPv6) (not .agent.ipv4Source) }}[::]
+{{- else }}0.0.0.0
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "cidrd.metricsAddress" }}{{ ternary (include "cidrd.bindAddress" .) "127.0.0.1" .Values.monitoring.enabled }}{{ end }}
+
 {{/* A pod that starts before the pod network does. */}}
 {{- define "cidrd.pod" -}}
 hostNetwork: true
@@ -27,10 +41,10 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ USER). */}}
+{{/* Takes (list $ USER CAPABILITY...). */}}
 {{- define "cidrd.container" -}}
 {{- $root := first . }}
-{{- $user := int (last .) -}}
+{{- $user := int (index . 1) -}}
 image: {{ printf "%s:%s" $root.Values.image.repository (default $root.Chart.AppVersion $root.Values.image.tag) | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 securityContext:
@@ -39,14 +53,14 @@ securityContext:
   runAsNonRoot: {{ ne $user 0 }}
   readOnlyRootFilesystem: true
   allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL]}
+  capabilities: {drop: [ALL]{{ with slice . 2 }}, add: [{{ join ", " . }}]{{ end }}}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
 {{- define "cidrd.apiServerEnv" -}}
 - name: KUBERNETES_SERVICE_HOST
   {{- if .Values.apiServer.host }}
-  value: {{ quote .Values.apiServer.host }}
+  value: {{ trimAll "[]" .Values.apiServer.host | quote }}
   {{- else }}
   valueFrom: {fieldRef: {fieldPath: status.hostIP}}
   {{- end }}

@@ -13,9 +13,9 @@ access: {{ quote .Values.remote.accessSecret }}
 
 {{- define "cidrd.serverArgs" -}}
 - --listen=unix:/run/cidrd/cidrd.sock
-- --metrics-listen={{ ternary .Values.bindAddress "127.0.0.1" .Values.monitoring.enabled }}:{{ .Values.monitoring.serverPort }}
+- --metrics-listen={{ include "cidrd.metricsAddress" . }}:{{ .Values.monitoring.serverPort }}
 {{- if .Values.remote.enabled }}
-- --listen={{ .Values.bindAddress }}:{{ .Values.remote.port }}
+- --listen={{ include "cidrd.bindAddress" . }}:{{ .Values.remote.port }}
 - --tls-cert-file=/etc/cidrd/tls/tls.crt
 - --tls-key-file=/etc/cidrd/tls/tls.key
 - --access-file=/etc/cidrd/access/access.yaml

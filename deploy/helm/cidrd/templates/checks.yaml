@@ -20,6 +20,12 @@
 {{- if ne (empty .etcd.user) (empty .etcd.passwordSecret) }}
 {{- fail "etcd.user and etcd.passwordSecret go together" }}
 {{- end }}
+{{- $ports := list .monitoring.serverPort }}
+{{- if .agent.enabled }}{{ $ports = append $ports .monitoring.agentPort }}{{ end }}
+{{- if .remote.enabled }}{{ $ports = append $ports .remote.port }}{{ end }}
+{{- if ne (len $ports) (len (uniq (toStrings $ports))) }}
+{{- fail "monitoring.serverPort, monitoring.agentPort and remote.port are on one host, so they must differ" }}
+{{- end }}
 {{- if and .monitoring.prometheusOperator (not .monitoring.enabled) }}
 {{- fail "monitoring.prometheusOperator needs monitoring.enabled, which opens the ports" }}
 {{- end }}

@@ -19,9 +19,9 @@ spec:
       # The container only waits, and has no handler for SIGTERM.
       terminationGracePeriodSeconds: 1
       containers:
-        # Root owns the folder.
+        # Without the capability, root could write only to a folder that it owns.
         - name: install
-          {{- include "cidrd.container" (list . 0) | nindent 10 }}
+          {{- include "cidrd.container" (list . 0 "DAC_OVERRIDE") | nindent 10 }}
           command: [cidrd-cni, install, /host/bin, --and-wait]
           resources: {{- toYaml .Values.cni.resources | nindent 12 }}
           volumeMounts:

@@ -2,7 +2,9 @@
 {{- $secrets := include "cidrd.secrets" . | fromYaml }}
 {{- $stores := dict }}
 {{- if not .Values.etcd.endpoints }}{{ $_ := set $stores "data" .Values.server }}{{ end }}
-{{- if .Values.backup.enabled }}{{ $_ := set $stores "backups" .Values.backup }}{{ end -}}
+{{- if .Values.backup.enabled }}{{ $_ := set $stores "backups" .Values.backup }}{{ end }}
+{{- /* `helm template` prints no notes. */}}
+{{- include "cidrd.warnings" . | replace "\n" "\n# " }}
 # Unlike a Deployment, a StatefulSet never starts a pod while its predecessor may still run.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -43,9 +45,9 @@ spec:
       initContainers:
         {{- range $name, $store := $stores }}
         {{- if not $store.existingClaim }}
-        # fsGroup does not apply to a hostPath. Root owns it, and so needs no capability to share it.
+        # fsGroup does not apply to a hostPath. The capabilities are for a folder that root does not own.
         - name: prepare-{{ $name }}
-          {{- include "cidrd.container" (list $ 0) | nindent 10 }}
+          {{- include "cidrd.container" (list $ 0 "CHOWN" "FOWNER") | nindent 10 }}
           command: [cidrd, --data-dir=/folder, --prepare-for-group={{ $id }}]
           resources:
             requests: {cpu: 1m, memory: 8Mi}
