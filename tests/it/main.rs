@@ -15,6 +15,8 @@ mod agent_repair;
 mod api;
 mod backup;
 mod chart;
+mod chart_real;
+mod chart_values;
 mod cli;
 mod cli_files;
 mod cli_warnings;
@@ -37,6 +39,8 @@ mod readme;
 #[cfg(feature = "etcd")]
 mod replicas;
 mod server;
+mod static_build;
 mod support;
 mod switch_over;
 mod tls;
+mod tutorial;
