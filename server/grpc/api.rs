@@ -2,7 +2,8 @@
 
 use std::{
     convert::Infallible,
-    sync::{Arc, Mutex, PoisonError},
+    io,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -15,13 +16,20 @@ use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use prost::bytes::Bytes;
-use tonic::{Code, Status, Streaming, body::Body, metadata::GRPC_CONTENT_TYPE, server::NamedService};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+use tokio_util::io::StreamReader;
+use tonic::{Code, Status, body::Body, metadata::GRPC_CONTENT_TYPE, server::NamedService};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use super::{budget::Account, connection::ConnectionInfo};
-use crate::service::{BytesCodec, Error, MESSAGE_BYTES, Messages, Reply, Service};
+use super::{
+    budget::{Account, Hold},
+    connection::ConnectionInfo,
+};
+use crate::service::{Error, MESSAGE_BYTES, Messages, Reply, Service};
 
 const ERROR_DOMAIN: &str = "cidrd.io";
+/// Before each message stand a byte that is 0 unless it is compressed, and four bytes of length.
+const HEADER_BYTES: usize = 5;
 
 #[derive(Clone)]
 pub struct Api(pub Service);
@@ -65,30 +73,39 @@ async fn answer(service: Service, request: Request<Body>) -> Result<Response<Bod
     Ok(response)
 }
 
-/// The connection's account is charged for the message that is arriving, and for the one before it.
+/// Not tonic's decoder, which makes room for a message before anyone can be charged for it.
 fn requests(body: Body, account: &Arc<Account>) -> Messages {
-    let hold = Arc::new(Mutex::new(account.hold(0)));
-    let arriving = hold.clone();
-    let body = body.map_frame(move |frame| {
-        arriving.lock().unwrap_or_else(PoisonError::into_inner).grow(frame.data_ref().map_or(0, Bytes::len));
-        frame
-    });
-    let account = account.clone();
-    Streaming::new_request(BytesCodec, body, None, Some(MESSAGE_BYTES))
-        .inspect_ok(move |message| *hold.lock().unwrap_or_else(PoisonError::into_inner) = account.hold(message.len()))
-        .map_err(|status| match status.code() {
-            Code::OutOfRange => Error::too_large(MESSAGE_BYTES, "bytes"),
-            Code::Internal => Error::malformed(status.message()),
-            _ => Error::incomplete(),
-        })
-        .boxed()
+    let reader = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    // A message stays charged until the next one starts, or the requests end.
+    let next = |(mut reader, account, last): (StreamReader<_, Bytes>, Arc<Account>, Option<Hold>)| async move {
+        if reader.fill_buf().await.map_err(|_| Error::incomplete())?.is_empty() {
+            return Ok(None);
+        }
+        let mut header = [0; HEADER_BYTES];
+        reader.read_exact(&mut header).await.map_err(|_| Error::incomplete())?;
+        let length = match header {
+            [0, length @ ..] => u32::from_be_bytes(length) as usize,
+            _ => return Err(Error::malformed("the message is compressed")),
+        };
+        if length > MESSAGE_BYTES {
+            return Err(Error::too_large(MESSAGE_BYTES, "bytes"));
+        }
+        drop(last);
+        let hold = account.hold(length);
+        if account.is_closed() {
+            return Err(Error::incomplete());
+        }
+        let mut message = vec![0; length];
+        reader.read_exact(&mut message).await.map_err(|_| Error::incomplete())?;
+        Ok(Some((message.into(), (reader, account, Some(hold)))))
+    };
+    stream::try_unfold((reader, account.clone(), None), next).boxed()
 }
 
 /// Not tonic's encoder, which keeps a buffer as large as a stream's largest message for as long as the stream lives.
 fn framed(replies: Messages) -> Body {
     let frames = replies.map(Some).chain(stream::iter([None])).scan(false, |has_ended, reply| {
         let frame = (!*has_ended).then(|| match reply {
-            // A byte that says "not compressed", and four of length.
             Some(Ok(message)) => {
                 Frame::data([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into())
             }

@@ -69,24 +69,15 @@ impl Budget {
 
 impl Account {
     pub fn hold(self: &Arc<Self>, bytes: usize) -> Hold {
-        let mut hold = Hold { account: self.clone(), bytes: 0 };
-        hold.grow(bytes);
-        hold
+        self.held.fetch_add(bytes, Relaxed);
+        if self.budget.total.fetch_add(bytes, Relaxed) + bytes > self.budget.limit {
+            self.budget.close_the_largest();
+        }
+        Hold { account: self.clone(), bytes }
     }
 
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(Relaxed)
-    }
-}
-
-impl Hold {
-    pub fn grow(&mut self, bytes: usize) {
-        let Account { budget, held, .. } = &*self.account;
-        self.bytes += bytes;
-        held.fetch_add(bytes, Relaxed);
-        if budget.total.fetch_add(bytes, Relaxed) + bytes > budget.limit {
-            budget.close_the_largest();
-        }
     }
 }
 

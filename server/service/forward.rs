@@ -9,13 +9,18 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use cidrd::{Endpoint, Reason};
 use futures::{StreamExt, TryStreamExt};
 use http::HeaderMap;
+use prost::bytes::{Buf, BufMut, Bytes};
 use subtle::ConstantTimeEq;
-use tonic::{Code, Request, Status, client::Grpc};
+use tonic::{
+    Code, Request, Status,
+    client::Grpc,
+    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+};
 use tonic_types::StatusExt;
 
 use super::{
     error::Error,
-    message::{BytesCodec, Messages, Reply},
+    message::{Messages, Reply},
     operations::{Handler, Operation},
 };
 use crate::{
@@ -83,4 +88,42 @@ fn relayed(leader: &Endpoint, status: &Status) -> Error {
     let cause = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);
     let reason = if was_sent { Reason::OutcomeUnknown } else { Reason::NotServing };
     Error::new(Code::Unavailable, reason, format!("cannot reach the leader at {leader}: {cause}; retry"), vec![])
+}
+
+/// Has tonic frame messages and leave them encoded.
+#[derive(Clone, Copy)]
+struct BytesCodec;
+
+impl Codec for BytesCodec {
+    type Encode = Bytes;
+    type Decode = Bytes;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        *self
+    }
+
+    fn decoder(&mut self) -> Self {
+        *self
+    }
+}
+
+impl Encoder for BytesCodec {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn encode(&mut self, message: Bytes, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        buffer.put(message);
+        Ok(())
+    }
+}
+
+impl Decoder for BytesCodec {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
+        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
+    }
 }

@@ -5,14 +5,10 @@ use std::sync::LazyLock;
 use futures::stream::BoxStream;
 use prost::{
     Name,
-    bytes::{Buf, BufMut, Bytes},
+    bytes::Bytes,
     encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
 };
 use prost_reflect::{DescriptorPool, Kind, MessageDescriptor};
-use tonic::{
-    Status,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-};
 
 use super::error::Error;
 
@@ -56,42 +52,4 @@ fn count_values(message: &MessageDescriptor, mut bytes: &[u8], count: &mut usize
         }
     }
     Some(())
-}
-
-/// Has tonic frame messages and leave them encoded.
-#[derive(Clone, Copy)]
-pub struct BytesCodec;
-
-impl Codec for BytesCodec {
-    type Encode = Bytes;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        *self
-    }
-
-    fn decoder(&mut self) -> Self {
-        *self
-    }
-}
-
-impl Encoder for BytesCodec {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn encode(&mut self, message: Bytes, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put(message);
-        Ok(())
-    }
-}
-
-impl Decoder for BytesCodec {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
-    }
 }

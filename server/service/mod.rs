@@ -30,7 +30,7 @@ use self::{
 };
 pub use self::{
     error::Error,
-    message::{BytesCodec, MESSAGE_BYTES, Messages, Reply},
+    message::{MESSAGE_BYTES, Messages, Reply},
 };
 use crate::{
     access::{Access, Identity, Peer},
@@ -75,7 +75,7 @@ impl Service {
         method: &str,
         peer: &Peer,
         headers: &HeaderMap,
-        mut requests: Messages,
+        requests: Messages,
     ) -> Result<Reply, Error> {
         let caller = if forward::is_forwarded(headers) {
             let scope = forward::vouched_scope(&self.roles.borrow(), headers).ok_or(Unavailable::NotServing)?;
@@ -90,8 +90,7 @@ impl Service {
             return self.run_or_forward(operation, caller, self.load.admit_upload()?, requests).await;
         }
         // A call counts as in flight only once all of it is here, so a slow sender starves nobody.
-        let request = timeout(TIMEOUT, only_message(&mut requests)).await.map_err(|_| Error::incomplete())??;
-        drop(requests);
+        let request = timeout(TIMEOUT, only_message(requests)).await.map_err(|_| Error::incomplete())??;
         let admission = self.load.admit_call(request.len())?;
         let requests = stream::iter([Ok(request)]).boxed();
         timeout(TIMEOUT, self.run_or_forward(operation, caller, admission, requests))
@@ -141,7 +140,7 @@ impl Service {
     }
 }
 
-async fn only_message(requests: &mut Messages) -> Result<Bytes, Error> {
+async fn only_message(mut requests: Messages) -> Result<Bytes, Error> {
     match (requests.try_next().await?, requests.try_next().await?) {
         (Some(request), None) => Ok(request),
         _ => Err(Error::malformed("this call takes exactly one message")),
