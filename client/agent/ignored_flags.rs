@@ -6,8 +6,12 @@ use cidrd::Family;
 use clap::{ArgMatches, parser::ValueSource};
 
 use crate::{
-    flags::{AllocatorType, Command, Flags, Ipv4Source, Ipv6Source, PlanFlags, RunFlags},
+    flags::{Command, Flags},
     kube::flags::KubeFlags,
+    nodes::{
+        flags::RunFlags,
+        model::flags::{AllocatorType, Ipv4Source, Ipv6Source, PlanFlags},
+    },
 };
 
 /// Some flags, whether they are ignored, and why.

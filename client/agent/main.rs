@@ -1,26 +1,14 @@
 //! `cidrd-agent`: gives Kubernetes Nodes their pod ranges.
 //!
-//! It stores nothing. Nodes are the truth about what is in use, and the server about what is free.
-//! `spec.podCIDRs` can be written only once, so every doubt is settled by reading before writing.
+//! - `nodes/` is the Node controller, and `audit`.
+//! - `host/` is the publisher, which runs on each host.
+//! - `kube/` is what any controller needs. It knows nothing of the other two.
 
-mod audit;
-mod context;
-mod controller;
-mod events;
-mod findings;
 mod flags;
-mod follow;
 mod host;
 mod ignored_flags;
 mod kube;
-mod metrics;
-mod node;
 mod nodes;
-mod pools;
-mod problem;
-mod reconcile;
-mod settings;
-mod sources;
 
 use std::process::ExitCode;
 
@@ -28,10 +16,10 @@ use cidrd::program::{exit_code, stop_signal};
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::{
-    flags::{Command, Flags, RunFlags},
+    flags::{Command, Flags},
     host::publish,
     kube::{cluster::Cluster, lease::Election, readiness::Readiness},
-    settings::Settings,
+    nodes::{audit, controller, flags::RunFlags, metrics::Monitor, model::settings::Settings},
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -50,17 +38,15 @@ async fn main() -> ExitCode {
 async fn run(flags: RunFlags, credentials: cidrd::Credentials) -> anyhow::Result<()> {
     let settings = Settings::new(&flags.plan)?;
     let stop = stop_signal()?;
-    // A retry inside the client could carry a call over to a restarted server, ahead of the sweep.
+    // A retry inside the client could reach a restarted server before the controller has swept it.
     let server = cidrd::Client::with_credentials(flags.server.clone(), credentials)?.without_retries();
     let readiness = Readiness::default();
-    let monitor = metrics::Monitor {
-        readiness: readiness.clone(),
-        with_controller_manager_series: flags.controller_manager_metrics,
-    };
+    let monitor =
+        Monitor { readiness: readiness.clone(), with_controller_manager_series: flags.controller_manager_metrics };
     cidrd::monitoring::start(flags.metrics_listen, monitor).await?;
     let cluster = Cluster::connect(&flags.kube).await?;
     let mut election = Election::new(&cluster, &flags.election)?;
-    let work = || controller::run(&flags, &settings, &cluster, server.clone(), &readiness);
+    let work = || controller::run(&flags, &settings, &cluster, &server, &readiness);
     let outcome = tokio::select! {
         outcome = election.while_leading(&readiness, work) => outcome,
         () = stop => Ok(()),
