@@ -46,7 +46,7 @@ tests:
         alertname: CidrdPoolPaused
         exp_alerts:
           - exp_labels: {severity: warning, job: j, pool: a}
-            exp_annotations: {summary: "Pool a is paused, and makes no new grant."}
+            exp_annotations: {summary: "Pool a is paused, and makes no new grant. Finish the restore or move, then run cidrctl pool resume."}
 
   - interval: 1m
     input_series:

@@ -36,7 +36,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Pool {{ $labels.pool }} is paused, and makes no new grant."
+          summary: "Pool {{ $labels.pool }} is paused, and makes no new grant. Finish the restore or move, then run cidrctl pool resume."
       - alert: CidrdDown
         expr: |
           (group by (job) (last_over_time(cidrd_serving[1d])) unless on (job) cidrd_serving == 1)

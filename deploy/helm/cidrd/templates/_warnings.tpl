@@ -39,7 +39,8 @@ WARNING: {{ $name }} has no effect {{ index $rule 1 }}.
 {{- end }}
 {{- end }}
 {{- end }}
-{{- if and .bindAddress (not (or .remote.enabled .monitoring.enabled)) }}
+{{- /* --reuse-values carries over 0.0.0.0, which was once the default. */}}
+{{- if and (eq .bindAddress "[::]") (not (or .remote.enabled .monitoring.enabled)) }}
 WARNING: bindAddress has no effect without remote.enabled or monitoring.enabled.
 {{- end }}
 {{- /* The source can also be chosen in agent.extraArgs or agent.env. */}}
