@@ -1,11 +1,9 @@
 //! Export and import.
 
-use std::time::Duration;
-
 use cidrd::{AllocateRequest, Filter, ReleaseOutcome, ReleaseRequest, Revision, proto::ImportRequest};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::support::{CIDRCTL, Process, Server, run, words};
+use crate::support::{Server, run, words};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 
@@ -109,30 +107,30 @@ async fn a_truncated_or_altered_backup_imports_nothing() {
 }
 
 #[tokio::test]
-async fn an_import_killed_while_it_writes_leaves_all_or_nothing() {
+async fn an_import_killed_while_it_writes_leaves_nothing() {
     const OWNERS: usize = 12_000;
     let mut server = Server::start("--pool pods=10.0.0.0/8").await;
     fill(&server, 0..OWNERS).await;
     server.ctl("export backup.jsonl").ok();
     server.lose_everything().await;
-    let log = server.data_dir.join("sled/db");
-    let size = || log.metadata().unwrap().len();
-    let (empty, file) = (size(), server.scratch.path().join("backup.jsonl"));
-    let mut import = Process::spawn(words(CIDRCTL, &format!("--server {} import", server.url())).arg(file));
-    while size() < empty + (600 << 10) {
-        assert!(import.is_running(), "{}", import.log());
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    server.ctl("import backup.jsonl").ok();
+    let whole = server.data_dir.join("sled/db").metadata().unwrap().len();
+    server.lose_everything().await;
+
+    // The kernel kills the server at its first write past this size: after one commit of the import, and before the last.
+    let commits = || std::fs::read(server.data_dir.join("commits")).unwrap();
+    let (limit, commits_before) = (whole * 2 / 3, commits());
+    run(&mut words("prlimit", &format!("--pid {} --fsize={limit} --core=0", server.process.id())), "").ok();
+    server.ctl("import backup.jsonl").fails(7, &["lost the connection"]);
+    assert_ne!(commits(), commits_before, "nothing was staged");
+    assert_eq!(server.process.exit_code().await, None);
     server.restart().await;
-    let (held, pools) = (server.held().await.len(), server.client().list_pools(None).await.unwrap().items.len());
-    assert!(matches!((held, pools), (0, 0) | (OWNERS, 1)), "{held} allocations and {pools} pools");
+    assert_eq!((server.held().await.len(), server.client().list_pools(None).await.unwrap().items.len()), (0, 0));
 
     // A smaller backup shows whether anything staged by the first is left.
-    if held == 0 {
-        server.ctl(&format!("import {FIXTURES}/backup-v1.jsonl")).ok();
-        server.restart().await;
-        assert_is_the_fixture(&server).await;
-    }
+    server.ctl(&format!("import {FIXTURES}/backup-v1.jsonl")).ok();
+    server.restart().await;
+    assert_is_the_fixture(&server).await;
 }
 
 #[tokio::test]
