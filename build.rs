@@ -1,4 +1,4 @@
-//! Compiles `proto/` with protox, so that building needs no `protoc`.
+//! Compiles the API's proto files, and etcd's, with protox, so that building needs no `protoc`.
 
 use std::{env, error::Error, fs, path::PathBuf};
 
@@ -18,5 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_transport(false)
         .btree_map(".")
         .compile_fds_with_config(descriptors, messages)?;
+
+    println!("cargo::rerun-if-changed=server/store/etcd/etcd.proto");
+    tonic_prost_build::Config::new().compile_fds(protox::compile(["etcd.proto"], ["server/store/etcd"])?)?;
     Ok(())
 }

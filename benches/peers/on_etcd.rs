@@ -1,15 +1,15 @@
 //! Allocate and failover on etcd.
 
 #[allow(dead_code)]
-#[path = "../../server/store/etcd/wire.rs"]
-mod wire;
+#[path = "../../server/store/etcd/messages.rs"]
+mod messages;
 
 use std::time::{Duration, Instant};
 
 use cidrd::{AllocateRequest, Client};
 use tonic::{Request, client::Grpc, transport::Channel};
 
-use self::wire::{Compare, Operation, Txn, TxnOutcome};
+use self::messages::{Compare, RequestOp, TxnRequest, TxnResponse};
 use crate::{
     RUNS,
     calls::{CALLERS, Pods, assert_sound, fresh, owner, time},
@@ -24,14 +24,14 @@ async fn replica(etcd: &Etcd) -> Server {
 /// The least that a grant can cost with no server in front: claim a block's key if it is free.
 async fn claim(etcd: Channel, number: u64) {
     let key = format!("/blocks/{number}").into_bytes();
-    let txn = Txn {
+    let txn = TxnRequest {
         compare: vec![Compare::created_at(key.clone(), 0)],
-        success: vec![Operation::put(key, owner(number).into(), 0)],
+        success: vec![RequestOp::put(key, owner(number).into(), 0)],
     };
     let mut grpc = Grpc::new(etcd);
     grpc.ready().await.unwrap();
     let path = http::uri::PathAndQuery::from_static("/etcdserverpb.KV/Txn");
-    let outcome = grpc.unary::<_, TxnOutcome, _>(Request::new(txn), path, tonic_prost::ProstCodec::default()).await;
+    let outcome = grpc.unary::<_, TxnResponse, _>(Request::new(txn), path, tonic_prost::ProstCodec::default()).await;
     assert!(outcome.unwrap().get_ref().succeeded);
 }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::role::TermSecret;
 use crate::store::etcd::{
     Etcd, EtcdError, Keys,
-    wire::{Compare, Operation, Txn},
+    messages::{Compare, RequestOp, TxnRequest},
 };
 
 /// A watch can be compacted away, or sit on a member that is cut off. So the key is also read this often.
@@ -64,13 +64,13 @@ impl Election {
             let lease = *self.lease.insert(self.etcd.grant_lease(self.duration).await?);
             let record = Record { address: address.to_string(), secret: uuid::Uuid::new_v4().to_string() };
             let value = serde_json::to_vec(&record).expect("it has only strings");
-            let claim = Txn {
+            let claim = TxnRequest {
                 compare: vec![Compare::created_at(self.keys.leader(), 0)],
-                success: vec![Operation::put(self.keys.leader(), value, lease)],
+                success: vec![RequestOp::put(self.keys.leader(), value, lease)],
             };
             let outcome = self.etcd.write(claim).await?;
             if outcome.succeeded {
-                return Ok(Outcome::Leading { term: outcome.header.revision, secret: record.secret() });
+                return Ok(Outcome::Leading { term: outcome.revision(), secret: record.secret() });
             }
         }
     }

@@ -153,7 +153,7 @@ fn etcd_conforms_and_fences_a_former_leader() {
         StoreError,
         etcd::{
             Etcd, EtcdError, EtcdStore, Keys,
-            wire::{Operation, Txn},
+            messages::{RequestOp, TxnRequest},
         },
     };
 
@@ -178,11 +178,12 @@ fn etcd_conforms_and_fences_a_former_leader() {
     };
     assert!((0..1200).any(is_up));
 
-    let write = |operation| runtime.block_on(etcd.write(Txn { compare: vec![], success: vec![operation] })).unwrap();
+    let write =
+        |operation| runtime.block_on(etcd.write(TxnRequest { compare: vec![], success: vec![operation] })).unwrap();
     let open = |name: &str| -> Box<dyn Store> {
         let keys = Keys::under(&format!("{name:/>256}"));
-        write(Operation::delete(keys.leader(), Key::new()));
-        let term = write(Operation::put(keys.leader(), vec![], 0)).header.revision;
+        write(RequestOp::delete(keys.leader(), Key::new()));
+        let term = write(RequestOp::put(keys.leader(), vec![], 0)).revision();
         Box::new(EtcdStore::open(etcd.clone(), keys, term).unwrap())
     };
     conforms(&open);

@@ -22,8 +22,10 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use super::wire::{
-    Entry, Lease, LeaseRequest, Page, Password, Span, Token, Txn, TxnOutcome, WatchNews, WatchRequest, WatchStart,
+use super::messages::{
+    AuthenticateRequest, AuthenticateResponse, KeyValue, LeaseGrantRequest, LeaseGrantResponse, LeaseKeepAliveRequest,
+    LeaseKeepAliveResponse, LeaseRevokeRequest, LeaseRevokeResponse, RangeRequest, RangeResponse, TxnRequest,
+    TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse,
 };
 use crate::store::Key;
 
@@ -91,52 +93,59 @@ impl Etcd {
     }
 
     /// A linearizable read of one key, with the revision that it shows.
-    pub async fn get(&self, key: Key) -> Result<(Option<Entry>, i64), EtcdError> {
-        let read = Span { key, ..Span::default() };
-        let mut page: Page = self.call("/etcdserverpb.KV/Range", read, Repeat::Freely, self.lease / 3).await?;
-        Ok((page.entries.pop(), page.header.revision))
+    pub async fn get(&self, key: Key) -> Result<(Option<KeyValue>, i64), EtcdError> {
+        let read = RangeRequest { key, ..RangeRequest::default() };
+        let mut page: RangeResponse = self.call("/etcdserverpb.KV/Range", read, Repeat::Freely, self.lease / 3).await?;
+        Ok((page.kvs.pop(), page.header.unwrap_or_default().revision))
     }
 
     /// It must read something: etcd answers an empty transaction from one member's own copy.
-    pub async fn read(&self, txn: Txn) -> Result<TxnOutcome, EtcdError> {
+    pub async fn read(&self, txn: TxnRequest) -> Result<TxnResponse, EtcdError> {
         self.call(TXN, txn, Repeat::Freely, self.lease).await
     }
 
     /// After an error it may have been applied, or may yet be.
-    pub async fn write(&self, txn: Txn) -> Result<TxnOutcome, EtcdError> {
+    pub async fn write(&self, txn: TxnRequest) -> Result<TxnResponse, EtcdError> {
         self.call(TXN, txn, Repeat::IfNeverSent, self.lease).await
     }
 
     pub async fn grant_lease(&self, duration: Duration) -> Result<i64, EtcdError> {
-        let seconds = duration.as_secs().try_into().unwrap_or(i64::MAX);
-        Ok(self.lease_call("/etcdserverpb.Lease/LeaseGrant", seconds).await?.id)
+        let request = LeaseGrantRequest { ttl: duration.as_secs().try_into().unwrap_or(i64::MAX) };
+        Ok(self.lease_call::<_, LeaseGrantResponse>("/etcdserverpb.Lease/LeaseGrant", request).await?.id)
     }
 
     /// Whether it was still there.
     pub async fn renew_lease(&self, id: i64) -> Result<bool, EtcdError> {
-        Ok(self.lease_call("/etcdserverpb.Lease/LeaseKeepAlive", id).await?.seconds_left > 0)
+        let renewed: LeaseKeepAliveResponse =
+            self.lease_call("/etcdserverpb.Lease/LeaseKeepAlive", LeaseKeepAliveRequest { id }).await?;
+        Ok(renewed.ttl > 0)
     }
 
     pub async fn revoke_lease(&self, id: i64) -> Result<(), EtcdError> {
-        match self.lease_call("/etcdserverpb.Lease/LeaseRevoke", id).await {
+        match self.lease_call("/etcdserverpb.Lease/LeaseRevoke", LeaseRevokeRequest { id }).await {
             Err(EtcdError::Failed { code: Code::NotFound, .. }) => Ok(()),
-            outcome => outcome.map(drop),
+            outcome => outcome.map(|LeaseRevokeResponse {}| ()),
         }
     }
 
     /// Waits for a change to a key, at or after a revision.
     pub async fn watch(&self, key: Key, revision: i64) -> Result<(), Status> {
         let member = &self.members[self.current.load(Ordering::Relaxed)];
-        let request = self.request(member, WatchRequest { create: WatchStart { key, revision } }).await?;
+        let create_request = Some(WatchCreateRequest { key, start_revision: revision });
+        let request = self.request(member, WatchRequest { create_request }).await?;
         let (path, codec) = (PathAndQuery::from_static("/etcdserverpb.Watch/Watch"), ProstCodec::default());
-        let mut news =
-            member.ready().await?.server_streaming::<_, WatchNews, _>(request, path, codec).await?.into_inner();
-        while news.message().await?.ok_or_else(|| Status::unavailable("the watch ended"))?.events.is_empty() {}
+        let mut responses =
+            member.ready().await?.server_streaming::<_, WatchResponse, _>(request, path, codec).await?.into_inner();
+        while responses.message().await?.ok_or_else(|| Status::unavailable("the watch ended"))?.events.is_empty() {}
         Ok(())
     }
 
-    async fn lease_call(&self, path: &'static str, value: i64) -> Result<Lease, EtcdError> {
-        self.call(path, LeaseRequest { value }, Repeat::Freely, self.lease / 3).await
+    async fn lease_call<M: Message + Clone + 'static, R: Message + Default + 'static>(
+        &self,
+        path: &'static str,
+        request: M,
+    ) -> Result<R, EtcdError> {
+        self.call(path, request, Repeat::Freely, self.lease / 3).await
     }
 
     async fn call<M: Message + Clone + 'static, R: Message + Default + 'static>(
@@ -214,8 +223,8 @@ impl Member {
             return Ok(token.clone());
         }
         let password = login.password().map_err(|error| Status::invalid_argument(error.to_string()))?;
-        let request = Request::new(Password { user: login.user.clone(), password });
-        let reply: Token = self.unary("/etcdserverpb.Auth/Authenticate", request).await?;
+        let request = Request::new(AuthenticateRequest { name: login.user.clone(), password });
+        let reply: AuthenticateResponse = self.unary("/etcdserverpb.Auth/Authenticate", request).await?;
         Ok(token.insert(reply.token.parse().map_err(|_| Status::internal("its token is not text"))?).clone())
     }
 }

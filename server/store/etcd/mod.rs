@@ -5,14 +5,14 @@
 //! compaction cannot disturb one.
 
 mod client;
-pub mod wire;
+pub mod messages;
 
 use std::ops::Range;
 
 use tokio::runtime::Handle;
 
 pub use self::client::{Etcd, EtcdError, Login};
-use self::wire::{Compare, Operation, Page, Txn};
+use self::messages::{Compare, RangeResponse, RequestOp, TxnRequest};
 use super::{Capacity, Key, Op, Store, StoreError, Visit};
 use crate::planted::Bug;
 
@@ -61,17 +61,22 @@ impl EtcdStore {
         Ok(Self { etcd, keys, runtime, term, last_commit: entry.map_or(0, |entry| entry.mod_revision) })
     }
 
-    fn fenced(&self, success: Vec<Operation>) -> Txn {
+    fn fenced(&self, success: Vec<RequestOp>) -> TxnRequest {
         let compare = vec![
             Compare::created_at(self.keys.leader(), self.term),
             Compare::changed_at(self.keys.last_commit(), self.last_commit),
         ];
-        Txn { compare: if Bug::MissingFence.is_planted() { Vec::new() } else { compare }, success }
+        TxnRequest { compare: if Bug::MissingFence.is_planted() { Vec::new() } else { compare }, success }
     }
 
-    fn read(&self, read: Operation) -> Result<Page, EtcdError> {
+    fn read(&self, read: RequestOp) -> Result<RangeResponse, EtcdError> {
         let mut outcome = self.runtime.block_on(self.etcd.read(self.fenced(vec![read])))?;
-        outcome.results.pop().and_then(|result| result.page).filter(|_| outcome.succeeded).ok_or(EtcdError::Deposed)
+        outcome
+            .responses
+            .pop()
+            .and_then(|response| response.response_range)
+            .filter(|_| outcome.succeeded)
+            .ok_or(EtcdError::Deposed)
     }
 }
 
@@ -84,13 +89,13 @@ impl Store for EtcdStore {
         let (mut start, end, prefix) = (self.keys.data(&range.start), self.keys.data(&range.end), self.keys.data(b""));
         let mut limit = 256;
         loop {
-            let page = self.read(Operation::read(start, end.clone(), limit))?;
-            for entry in &page.entries {
+            let page = self.read(RequestOp::read(start, end.clone(), limit))?;
+            for entry in &page.kvs {
                 visit(entry.key.strip_prefix(&*prefix).unwrap_or_default(), &entry.value)?;
             }
-            let Some(last) = page.entries.last().filter(|_| page.more) else { return Ok(()) };
+            let Some(last) = page.kvs.last().filter(|_| page.more) else { return Ok(()) };
             start = [&*last.key, b"\0"].concat();
-            let bytes: usize = page.entries.iter().map(|entry| entry.value.len()).sum();
+            let bytes: usize = page.kvs.iter().map(|entry| entry.value.len()).sum();
             limit = if bytes < PAGE_BYTES { limit * 2 } else { limit / 2 }.clamp(16, 16_384);
         }
     }
@@ -98,22 +103,22 @@ impl Store for EtcdStore {
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
         let keys = &self.keys;
         let operations = ops.into_iter().map(|op| match op {
-            Op::Put(key, value) => Operation::put(keys.data(&key), value, 0),
-            Op::Delete(key) => Operation::delete(keys.data(&key), Key::new()),
-            Op::DeleteRange(range) => Operation::delete(keys.data(&range.start), keys.data(&range.end)),
+            Op::Put(key, value) => RequestOp::put(keys.data(&key), value, 0),
+            Op::Delete(key) => RequestOp::delete(keys.data(&key), Key::new()),
+            Op::DeleteRange(range) => RequestOp::delete(keys.data(&range.start), keys.data(&range.end)),
         });
-        let txn = self.fenced(operations.chain([Operation::put(keys.last_commit(), Vec::new(), 0)]).collect());
+        let txn = self.fenced(operations.chain([RequestOp::put(keys.last_commit(), Vec::new(), 0)]).collect());
         let outcome = self.runtime.block_on(self.etcd.write(txn))?;
         if !outcome.succeeded {
             return Err(EtcdError::Deposed.into());
         }
-        self.last_commit = outcome.header.revision;
+        self.last_commit = outcome.revision();
         Ok(())
     }
 
     fn confirm(&self) -> Result<(), StoreError> {
         if !Bug::StaleRead.is_planted() {
-            self.read(Operation::read(self.keys.last_commit(), Key::new(), 0))?;
+            self.read(RequestOp::read(self.keys.last_commit(), Key::new(), 0))?;
         }
         Ok(())
     }
