@@ -8,6 +8,7 @@ use std::{
 use cidrd::{
     AdoptRequest, Adopted, DEFAULT_SPACE, Reason,
     cidr_index::CidrIndex,
+    pool_document::add_missing,
     wire::{Encode, listed},
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -123,7 +124,7 @@ async fn check(
             (request.blocks, request.labels, request.revision) =
                 (held.cidrs().collect(), held.labels.clone(), Some(held.revision));
         }
-        crate::pool::add(&mut request.blocks, entry.blocks.iter().copied());
+        add_missing(&mut request.blocks, entry.blocks.iter().copied());
         for (key, value) in common.labels.iter().chain(entry.labels.iter()) {
             // Headers have no case, and a label that the owner has keeps its own.
             let held = request.labels.iter().map(|(held, _)| held).find(|held| held.eq_ignore_ascii_case(key));

@@ -1,17 +1,16 @@
 //! `cidrctl apply`: pools from a YAML file. Pools that the file does not name are left alone.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
+use std::path::PathBuf;
 
 use cidrd::{
-    Cidr, Client, CreatePoolRequest, Family, Pool, PoolField, PoolKind, PoolSpec, Reason, SavedPool, Selector, Span,
-    Strategy, UpdatePoolRequest, wire::listed,
+    Client, CreatePoolRequest, Pool, PoolSpec, Reason, SavedPool, UpdatePoolRequest,
+    pool_document::{PoolDocument, Unchangeable, setting},
 };
-use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     failure::Failure,
     input,
-    pool::add,
     session::Session,
     tables,
     terminal::{escaped, note},
@@ -36,44 +35,8 @@ pub struct Flags {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Document {
-    pools: Vec<Declared>,
-}
-
-/// A key that is left out means its default, but for `paused`, which a restore sets for a reason.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Declared {
-    name: String,
-    space: Option<String>,
-    kind: Option<PoolKind>,
-    parent: Option<String>,
-    ranges: Option<Vec<Cidr>>,
-    #[serde(default, deserialize_with = "sizes")]
-    carve: Vec<(Family, u8)>,
-    ipv4_prefix_length: Option<u8>,
-    ipv6_prefix_length: Option<u8>,
-    exclusions: Option<Vec<Span>>,
-    gateways: Option<Vec<IpAddr>>,
-    draining_ranges: Option<Vec<Cidr>>,
-    draining: Option<bool>,
-    paused: Option<bool>,
-    strategy: Option<Strategy>,
-    #[serde(default, deserialize_with = "duration")]
-    cooldown: Duration,
-    auto_select: Option<bool>,
-    selector: Option<Selector>,
-    priority: Option<i32>,
-    labels: Option<BTreeMap<String, String>>,
-}
-
-fn sizes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(Family, u8)>, D::Error> {
-    Vec::<String>::deserialize(deserializer)?.iter().map(|text| input::carve(text).map_err(D::Error::custom)).collect()
-}
-
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    humantime::parse_duration(&String::deserialize(deserializer)?)
-        .map_err(|error| D::Error::custom(format!("cooldown: {error}")))
+struct File {
+    pools: Vec<PoolDocument>,
 }
 
 #[derive(Clone)]
@@ -93,13 +56,13 @@ struct Applied {
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let in_file = |problem: String| Failure::input(format!("{}: {problem}", flags.file.display()));
-    let documents = serde_saphyr::from_multiple::<Document>(&input::read_text(&flags.file)?);
+    let documents = serde_saphyr::from_multiple::<File>(&input::read_text(&flags.file)?);
     let documents = documents.map_err(|error| in_file(error.without_snippet().to_string()))?;
     let mut steps = Vec::new();
-    for declared in documents.into_iter().flat_map(|document| document.pools) {
-        let space = declared.space.as_deref().map_or(session.space.clone(), cidrd::wire::decode_space);
-        let current = session.client.get_pool(&space, &declared.name).await?;
-        steps.push(declared.step(space, current).map_err(in_file)?);
+    for mut declared in documents.into_iter().flat_map(|document| document.pools) {
+        let space = declared.space.get_or_insert_with(|| session.space.clone());
+        let current = session.client.get_pool(space, &declared.name).await?;
+        steps.push(Step::new(declared, current).map_err(|error| in_file(error.to_string()))?);
     }
     let steps = parents_first(steps).map_err(in_file)?;
 
@@ -136,68 +99,15 @@ fn depends_on_parent(error: &cidrd::Error) -> bool {
         && error.reason() != Reason::PoolOverlap
 }
 
-impl Declared {
-    fn step(self, space: String, current: Option<Pool>) -> Result<Step, String> {
-        let mut spec = PoolSpec::new(self.name.trim(), self.ranges.unwrap_or_default());
-        (spec.space, spec.kind, spec.parent) = (space, self.kind.unwrap_or_default(), self.parent);
-        (spec.ipv4_prefix_length, spec.ipv6_prefix_length) = (self.ipv4_prefix_length, self.ipv6_prefix_length);
-        spec.exclusions = self.exclusions.unwrap_or_default();
-        spec.gateways = self.gateways.unwrap_or_default();
-        spec.draining_ranges = self.draining_ranges.clone().unwrap_or_default();
-        spec.draining = self.draining.unwrap_or_default();
-        spec.paused = self.paused.unwrap_or(current.as_ref().is_some_and(|pool| pool.spec.paused));
-        spec.strategy = self.strategy.unwrap_or_default();
-        spec.cooldown = self.cooldown;
-        spec.auto_select = self.auto_select.unwrap_or_default();
-        spec.selector = self.selector.unwrap_or_default();
-        spec.priority = self.priority.unwrap_or_default();
-        spec.labels = self.labels.into_iter().flatten().collect();
-        let Some(current) = current else {
-            let mut request = CreatePoolRequest::from(spec);
-            request.carve = self.carve;
-            return Ok(Step::Create(request));
-        };
-
-        let was = &current.spec;
-        let is_parent_hidden = spec.parent.is_some() && was.parent.as_deref() == Some(cidrd::OUT_OF_SCOPE);
-        if was.kind != spec.kind || (was.parent != spec.parent && !is_parent_hidden) {
-            return Err(format!(
-                "pool {}: kind and parent cannot change; delete the pool, and create it anew",
-                spec.name
-            ));
-        }
-        for (family, length) in self.carve {
-            let is_carved = |range: &&Cidr| {
-                (range.family(), range.prefix_length()) == (family, length) && !spec.ranges.contains(range)
-            };
-            let changed = || {
-                format!(
-                    "pool {}: carve applies only to a new pool, and it has {}; give ranges",
-                    spec.name,
-                    listed(&was.ranges)
-                )
-            };
-            spec.ranges.push(*was.ranges.iter().find(is_carved).ok_or_else(changed)?);
-        }
-        spec.copy_field(PoolField::Management, was);
-        if let Some(management) = &was.management {
-            add(&mut spec.ranges, management.ranges.iter().copied());
-            add(&mut spec.exclusions, management.exclusions.iter().copied());
-            spec.ipv4_prefix_length = spec.ipv4_prefix_length.or(was.ipv4_prefix_length);
-            spec.ipv6_prefix_length = spec.ipv6_prefix_length.or(was.ipv6_prefix_length);
-            if self.draining_ranges.is_none() {
-                add(&mut spec.ranges, was.draining_ranges.iter().copied());
-                spec.draining_ranges.clone_from(&was.draining_ranges);
-            }
-        }
-        Ok(match UpdatePoolRequest::between(&current, spec) {
-            Some(request) => Step::Update(current.into(), request),
-            None => Step::Keep(current.spec),
+impl Step {
+    fn new(declared: PoolDocument, current: Option<Pool>) -> Result<Self, Unchangeable> {
+        let Some(current) = current else { return Ok(Self::Create(declared.into())) };
+        Ok(match UpdatePoolRequest::between(&current, declared.applied_to(&current.spec)?) {
+            Some(request) => Self::Update(current.into(), request),
+            None => Self::Keep(current.spec),
         })
     }
-}
 
-impl Step {
     fn spec(&self) -> &PoolSpec {
         match self {
             Self::Create(request) => &request.spec,
@@ -223,7 +133,7 @@ impl Step {
         for warning in saved.iter().flat_map(|saved| &saved.warnings) {
             note(format_args!("warning: pool {}: {warning}", spec.name));
         }
-        let setting = |field| format!("{field}: {}", tables::setting(spec, field));
+        let setting = |field| format!("{field}: {}", setting(spec, field));
         let (action, changes) = match self {
             Self::Create(_) => ("created", PoolSpec::default().differences(spec).into_iter().map(setting).collect()),
             Self::Update(before, _) => ("updated", tables::differences(&before.spec, spec)),

@@ -7,7 +7,7 @@ use std::{
     time::SystemTime,
 };
 
-use cidrd::{Family, Labels};
+use cidrd::Labels;
 use jiff::{Timestamp, Zoned, civil::DateTime, tz::TimeZone};
 
 use crate::{failure::Failure, terminal::note};
@@ -66,13 +66,6 @@ pub fn confirm(question: &str) -> Result<(), Failure> {
     let mut answer = String::new();
     io::stdin().read_line(&mut answer).map_err(Failure::io("read the answer"))?;
     if matches!(&*answer.trim().to_lowercase(), "y" | "yes") { Ok(()) } else { Err(Failure::Declined) }
-}
-
-/// A size to carve, such as `ipv4/20`.
-pub fn carve(text: &str) -> Result<(Family, u8), String> {
-    let parsed =
-        text.split_once('/').and_then(|(family, length)| Some((family.parse().ok()?, length.trim().parse().ok()?)));
-    parsed.ok_or_else(|| format!("{text:?} is not FAMILY/LENGTH, such as ipv4/20 or ipv6/56"))
 }
 
 /// RFC 3339, a local date and time, or a time ago.

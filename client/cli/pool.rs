@@ -4,7 +4,10 @@ use std::{net::IpAddr, time::Duration};
 
 use cidrd::{
     Cidr, CreatePoolRequest, Family, PoolField, PoolKind, PoolSpec, SavedPool, Selector, Span, Strategy,
-    UpdatePoolRequest, parse_address, proto, wire::Encode,
+    UpdatePoolRequest, parse_address,
+    pool_document::{add_missing, parse_size},
+    proto,
+    wire::Encode,
 };
 use clap::{Args, Subcommand};
 
@@ -62,7 +65,7 @@ pub struct Create {
     #[arg(long, value_name = "POOL", value_parser = input::name)]
     parent: Option<String>,
     /// Have the server choose a range of this size from the parent
-    #[arg(long, value_name = "FAMILY/LENGTH", value_parser = input::carve, value_delimiter = ',', requires = "parent")]
+    #[arg(long, value_name = "FAMILY/LENGTH", value_parser = parse_size, value_delimiter = ',', requires = "parent")]
     carve: Vec<(Family, u8)>,
     #[command(flatten)]
     settings: Settings,
@@ -149,8 +152,8 @@ impl Settings {
     fn apply(self, spec: &mut PoolSpec) {
         spec.ipv4_prefix_length = self.ipv4_prefix_length.or(spec.ipv4_prefix_length);
         spec.ipv6_prefix_length = self.ipv6_prefix_length.or(spec.ipv6_prefix_length);
-        add(&mut spec.exclusions, self.exclude);
-        add(&mut spec.gateways, self.gateway);
+        add_missing(&mut spec.exclusions, self.exclude);
+        add_missing(&mut spec.gateways, self.gateway);
         spec.strategy = self.strategy.unwrap_or(spec.strategy);
         spec.cooldown = self.cooldown.unwrap_or(spec.cooldown);
         spec.auto_select = self.auto_select.unwrap_or(spec.auto_select);
@@ -190,7 +193,7 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
         Command::Drain { name, ranges } => {
             let drain = |spec: &mut PoolSpec| {
                 spec.draining |= ranges.is_empty();
-                add(&mut spec.draining_ranges, ranges);
+                add_missing(&mut spec.draining_ranges, ranges);
                 Ok(())
             };
             edit(session, &name, false, drain).await
@@ -248,7 +251,7 @@ impl Update {
         remove("ranges", &mut spec.ranges, &self.remove_range)?;
         remove("exclusions", &mut spec.exclusions, &self.remove_exclusion)?;
         remove("gateways", &mut spec.gateways, &self.remove_gateway)?;
-        add(&mut spec.ranges, self.add_range);
+        add_missing(&mut spec.ranges, self.add_range);
         for missing in self.remove_label.iter().filter(|key| spec.labels.get(key).is_none()) {
             note(format_args!("warning: the pool has no label {missing:?} to remove"));
         }
@@ -281,14 +284,6 @@ fn show_saved(session: &Session, saved: &SavedPool) -> Result<(), Failure> {
     saved.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
     session.note_dry_run();
     session.out.show(|| tables::pools(std::slice::from_ref(&saved.pool)), || json(&saved.pool.encode()))
-}
-
-pub fn add<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
-    for item in items {
-        if !list.contains(&item) {
-            list.push(item);
-        }
-    }
 }
 
 fn remove<T: PartialEq + std::fmt::Display>(what: &str, list: &mut Vec<T>, items: &[T]) -> Result<(), Failure> {

@@ -2,10 +2,7 @@
 
 use std::time::SystemTime;
 
-use cidrd::{
-    Allocation, Count, Event, Labels, Pool, PoolSpec, Usage,
-    wire::{listed, string},
-};
+use cidrd::{Allocation, Count, Event, Labels, Pool, PoolSpec, Usage, pool_document::setting, wire::string};
 
 use crate::terminal::table;
 
@@ -93,28 +90,6 @@ pub fn pools(pools: &[Pool]) -> String {
     };
     let rows = pools.iter().flat_map(|pool| pool.usage.iter().map(|usage| (&*pool.spec.space, row(&pool.spec, usage))));
     with_spaces("NAME RANGES BLOCK HELD FREE COOLING EXCLUDED FULL LARGEST-FREE CONFLICTS STATE", rows)
-}
-
-/// One setting of a pool, as people write it.
-pub fn setting(spec: &PoolSpec, field: cidrd::PoolField) -> String {
-    use cidrd::{Family, PoolField as Field};
-    match field {
-        Field::Ranges => listed(&spec.ranges),
-        Field::Ipv4PrefixLength => spec.prefix_length(Family::Ipv4).to_string(),
-        Field::Ipv6PrefixLength => spec.prefix_length(Family::Ipv6).to_string(),
-        Field::Exclusions => listed(&spec.exclusions),
-        Field::Gateways => listed(&spec.gateways),
-        Field::DrainingRanges => listed(&spec.draining_ranges),
-        Field::Draining => spec.draining.to_string(),
-        Field::Paused => spec.paused.to_string(),
-        Field::Strategy => spec.strategy.to_string(),
-        Field::Cooldown => humantime::format_duration(spec.cooldown).to_string(),
-        Field::AutoSelect => spec.auto_select.to_string(),
-        Field::Selector => spec.selector.to_string(),
-        Field::Priority => spec.priority.to_string(),
-        Field::Labels => labels(&spec.labels),
-        _ => string(spec.management.as_ref().map(|it| format!("{} for {}", it.manager, listed(&it.ranges)))),
-    }
 }
 
 /// How one pool's settings differ from another's.

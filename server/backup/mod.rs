@@ -3,6 +3,8 @@
 mod export;
 mod format;
 mod import;
+#[cfg(test)]
+mod round_trip;
 
 pub use self::{
     export::{Contents, Exporter},

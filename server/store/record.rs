@@ -5,7 +5,8 @@
 use std::time::{Duration, SystemTime};
 
 use cidrd::{
-    Block, Management, PoolSpec, Revision, parse_address,
+    Block, CreatePoolRequest, Family, Management, Revision, parse_address,
+    pool_document::PoolDocument,
     wire::{self, FieldError, decode_cidr, parse, parse_each, parse_given, required, string, strings},
 };
 use serde::{Deserialize, Serialize};
@@ -198,29 +199,53 @@ fn cidr(field: &'static str, text: &str) -> Result<cidrd::Cidr, FieldError> {
 
 impl From<&cidrd::Pool> for Pool {
     fn from(cidrd::Pool { spec, revision, .. }: &cidrd::Pool) -> Self {
-        let management = spec.management.clone().unwrap_or_default();
+        let [ipv4_prefix_length, ipv6_prefix_length] =
+            [Family::Ipv4, Family::Ipv6].map(|it| spec.prefix_length(it).into());
+        let PoolDocument {
+            name,
+            space,
+            kind,
+            parent,
+            ranges,
+            carve: _,
+            ipv4_prefix_length: _,
+            ipv6_prefix_length: _,
+            exclusions,
+            gateways,
+            draining_ranges,
+            draining,
+            paused,
+            strategy,
+            cooldown,
+            auto_select,
+            selector,
+            priority,
+            labels,
+            management,
+        } = spec.clone().into();
+        let managed = management.clone().unwrap_or_default();
         Self {
-            space: spec.space.clone(),
-            name: spec.name.clone(),
-            kind: spec.kind.to_string(),
-            ranges: strings(&spec.ranges),
-            ipv4_prefix_length: spec.prefix_length(cidrd::Family::Ipv4).into(),
-            ipv6_prefix_length: spec.prefix_length(cidrd::Family::Ipv6).into(),
-            exclusions: strings(&spec.exclusions),
-            gateways: strings(&spec.gateways),
-            draining_ranges: strings(&spec.draining_ranges),
-            draining: spec.draining,
-            paused: spec.paused,
-            strategy: spec.strategy.to_string(),
-            cooldown_nanos: nanos(spec.cooldown),
-            auto_select: spec.auto_select,
-            selector: spec.selector.to_string(),
-            priority: spec.priority,
-            parent: spec.parent.clone(),
-            labels: (&spec.labels).into(),
-            manager: spec.management.is_some().then_some(management.manager),
-            managed_ranges: strings(&management.ranges),
-            managed_exclusions: strings(&management.exclusions),
+            space: string(space),
+            name,
+            kind: kind.to_string(),
+            ranges: strings(&ranges),
+            ipv4_prefix_length,
+            ipv6_prefix_length,
+            exclusions: strings(&exclusions),
+            gateways: strings(&gateways),
+            draining_ranges: strings(&draining_ranges.unwrap_or_default()),
+            draining,
+            paused: paused.unwrap_or_default(),
+            strategy: strategy.to_string(),
+            cooldown_nanos: nanos(cooldown),
+            auto_select,
+            selector: selector.to_string(),
+            priority,
+            parent,
+            labels,
+            manager: management.map(|management| management.manager),
+            managed_ranges: strings(&managed.ranges),
+            managed_exclusions: strings(&managed.exclusions),
             revision: revision.number(),
         }
     }
@@ -230,29 +255,34 @@ impl Pool {
     /// `epoch` is any revision of the store's epoch.
     pub fn restore(self, epoch: &Revision) -> Result<cidrd::Pool, FieldError> {
         let length = |length: u32| Some(length.try_into().unwrap_or(u8::MAX));
-        let mut spec = PoolSpec::new(self.name, parse_each("ranges", &self.ranges, decode_cidr)?);
-        spec.space = self.space;
-        spec.kind = parse("kind", &self.kind)?;
-        spec.ipv4_prefix_length = length(self.ipv4_prefix_length);
-        spec.ipv6_prefix_length = length(self.ipv6_prefix_length);
-        spec.exclusions = parse_each("exclusions", &self.exclusions, str::parse)?;
-        spec.gateways = parse_each("gateways", &self.gateways, parse_address)?;
-        spec.draining_ranges = parse_each("draining_ranges", &self.draining_ranges, decode_cidr)?;
-        spec.draining = self.draining;
-        spec.paused = self.paused;
-        spec.strategy = parse("strategy", &self.strategy)?;
-        spec.cooldown = Duration::from_nanos(self.cooldown_nanos);
-        spec.auto_select = self.auto_select;
-        spec.selector = parse("selector", &self.selector)?;
-        spec.priority = self.priority;
-        spec.parent = self.parent;
-        spec.labels = self.labels.into_iter().collect();
-        if let Some(manager) = self.manager {
-            let management = spec.management.insert(Management::by(manager));
+        let mut management = self.manager.map(Management::by);
+        if let Some(management) = &mut management {
             management.ranges = parse_each("managed_ranges", &self.managed_ranges, decode_cidr)?;
             management.exclusions = parse_each("managed_exclusions", &self.managed_exclusions, str::parse)?;
         }
-        Ok(cidrd::Pool::new(spec, epoch.with_number(self.revision)))
+        let document = PoolDocument {
+            name: self.name,
+            space: Some(self.space),
+            kind: parse("kind", &self.kind)?,
+            parent: self.parent,
+            ranges: parse_each("ranges", &self.ranges, decode_cidr)?,
+            carve: Vec::new(),
+            ipv4_prefix_length: length(self.ipv4_prefix_length),
+            ipv6_prefix_length: length(self.ipv6_prefix_length),
+            exclusions: parse_each("exclusions", &self.exclusions, str::parse)?,
+            gateways: parse_each("gateways", &self.gateways, parse_address)?,
+            draining_ranges: Some(parse_each("draining_ranges", &self.draining_ranges, decode_cidr)?),
+            draining: self.draining,
+            paused: Some(self.paused),
+            strategy: parse("strategy", &self.strategy)?,
+            cooldown: Duration::from_nanos(self.cooldown_nanos),
+            auto_select: self.auto_select,
+            selector: parse("selector", &self.selector)?,
+            priority: self.priority,
+            labels: self.labels,
+            management,
+        };
+        Ok(cidrd::Pool::new(CreatePoolRequest::from(document).spec, epoch.with_number(self.revision)))
     }
 }
 

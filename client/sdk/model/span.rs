@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr, str::FromStr};
 
-use crate::{AddressError, Cidr, Family, parse_address, text::serde_as_text};
+use crate::{AddressError, Cidr, Family, model::text::serde_as_text, parse_address};
 
 /// Consecutive addresses, written as one address, a CIDR or `first-last`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -84,7 +84,7 @@ serde_as_text!(Span);
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::text::listed;
+    use crate::model::text::listed;
 
     #[test]
     fn a_span_is_covered_by_the_fewest_blocks() {

@@ -28,30 +28,51 @@ impl Encode for PoolSpec {
     type Message = proto::Pool;
 
     fn encode(&self) -> proto::Pool {
+        let Self {
+            name,
+            space,
+            kind,
+            ranges,
+            ipv4_prefix_length,
+            ipv6_prefix_length,
+            exclusions,
+            gateways,
+            draining_ranges,
+            draining,
+            paused,
+            strategy,
+            cooldown,
+            auto_select,
+            selector,
+            priority,
+            parent,
+            labels,
+            management,
+        } = self;
         let longest = prost_types::Duration { seconds: i64::MAX, nanos: 0 };
         proto::Pool {
-            name: self.name.clone(),
-            space: self.space.clone(),
-            kind: encode_kind(Some(self.kind)),
-            ranges: strings(&self.ranges),
-            ipv4_prefix_length: self.ipv4_prefix_length.map(Into::into),
-            ipv6_prefix_length: self.ipv6_prefix_length.map(Into::into),
-            exclusions: strings(&self.exclusions),
-            gateways: strings(&self.gateways),
-            draining_ranges: strings(&self.draining_ranges),
-            draining: self.draining,
-            paused: self.paused,
-            strategy: i32::from(match self.strategy {
+            name: name.clone(),
+            space: space.clone(),
+            kind: encode_kind(Some(*kind)),
+            ranges: strings(ranges),
+            ipv4_prefix_length: ipv4_prefix_length.map(Into::into),
+            ipv6_prefix_length: ipv6_prefix_length.map(Into::into),
+            exclusions: strings(exclusions),
+            gateways: strings(gateways),
+            draining_ranges: strings(draining_ranges),
+            draining: *draining,
+            paused: *paused,
+            strategy: i32::from(match strategy {
                 Strategy::Rotate => proto::Strategy::Rotate,
                 Strategy::Pack => proto::Strategy::Pack,
             }),
-            cooldown: (!self.cooldown.is_zero()).then(|| self.cooldown.try_into().unwrap_or(longest)),
-            auto_select: self.auto_select,
-            selector: self.selector.to_string(),
-            priority: self.priority,
-            parent: string(self.parent.as_ref()),
-            labels: (&self.labels).into(),
-            management: self.management.as_ref().map(|management| proto::Management {
+            cooldown: (!cooldown.is_zero()).then(|| (*cooldown).try_into().unwrap_or(longest)),
+            auto_select: *auto_select,
+            selector: selector.to_string(),
+            priority: *priority,
+            parent: string(parent.as_ref()),
+            labels: labels.into(),
+            management: management.as_ref().map(|management| proto::Management {
                 manager: management.manager.clone(),
                 ranges: strings(&management.ranges),
                 exclusions: strings(&management.exclusions),
@@ -110,7 +131,8 @@ impl Encode for Pool {
     type Message = proto::Pool;
 
     fn encode(&self) -> proto::Pool {
-        let usage = self.usage.iter().map(|usage| proto::Usage {
+        let Self { spec, revision, usage } = self;
+        let usage = usage.iter().map(|usage| proto::Usage {
             family: encode_family(Some(usage.family)),
             prefix_length: usage.prefix_length.into(),
             total: usage.total.to_string(),
@@ -123,7 +145,7 @@ impl Encode for Pool {
             largest_free_block: string(usage.largest_free_block),
             conflicts: usage.conflicts,
         });
-        proto::Pool { revision: self.revision.number(), usage: usage.collect(), ..self.spec.encode() }
+        proto::Pool { revision: revision.number(), usage: usage.collect(), ..spec.encode() }
     }
 }
 
@@ -156,11 +178,12 @@ impl Encode for CreatePoolRequest {
     type Message = proto::CreatePoolRequest;
 
     fn encode(&self) -> Self::Message {
-        let carve = self.carve.iter().map(|&(family, length)| proto::Carve {
+        let Self { spec, carve } = self;
+        let carve = carve.iter().map(|&(family, length)| proto::Carve {
             family: encode_family(Some(family)),
             prefix_length: length.into(),
         });
-        proto::CreatePoolRequest { pool: Some(self.spec.encode()), carve: carve.collect(), validate_only: false }
+        proto::CreatePoolRequest { pool: Some(spec.encode()), carve: carve.collect(), validate_only: false }
     }
 }
 
@@ -181,13 +204,14 @@ impl Encode for UpdatePoolRequest {
     type Message = proto::UpdatePoolRequest;
 
     fn encode(&self) -> Self::Message {
-        let (revision, epoch) = encode_precondition(self.revision.as_ref());
+        let Self { spec, fields, revision, allow_stranded_blocks } = self;
+        let (revision, epoch) = encode_precondition(revision.as_ref());
         proto::UpdatePoolRequest {
-            pool: Some(self.spec.encode()),
-            update_mask: Some(prost_types::FieldMask { paths: strings(&self.fields) }),
+            pool: Some(spec.encode()),
+            update_mask: Some(prost_types::FieldMask { paths: strings(fields) }),
             revision,
             epoch,
-            allow_stranded_blocks: self.allow_stranded_blocks,
+            allow_stranded_blocks: *allow_stranded_blocks,
             validate_only: false,
         }
     }

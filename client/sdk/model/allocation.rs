@@ -230,9 +230,7 @@ impl AllocateRequest {
         self.labels.insert(key, value);
         self
     }
-}
 
-impl AllocateRequest {
     /// The parts of the request that had no effect, given the allocation that answered it.
     pub fn warnings(&self, answer: &Allocation) -> Vec<String> {
         let mut warnings = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use crate::{Allocation, Pool, Revision, text::word_enum};
+use crate::{Allocation, Pool, Revision, model::text::word_enum};
 
 word_enum! {
     /// What happened.

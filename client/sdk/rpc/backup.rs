@@ -3,9 +3,8 @@
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 
 use crate::{
-    Client, Error,
-    client::{Retry, call},
-    proto,
+    Client, Error, proto,
+    rpc::client::{Retry, call},
 };
 
 /// What an import restored.

@@ -3,9 +3,8 @@
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 
 use crate::{
-    Client, Error, Event, Filter, Reason, Revision,
-    client::{Retry, backoff, call},
-    proto,
+    Client, Error, Event, Filter, Reason, Revision, proto,
+    rpc::client::{Retry, backoff, call},
     wire::Decode,
 };
 

@@ -58,13 +58,13 @@ macro_rules! word_enum {
             fn from_str(word: &str) -> Result<Self, Self::Err> {
                 let found = Self::ALL.iter().find(|variant| variant.as_str().eq_ignore_ascii_case(word.trim()));
                 found.copied().ok_or_else(|| $crate::UnknownWord {
-                    word: $crate::text::excerpt(word),
+                    word: $crate::model::text::excerpt(word),
                     expected: &[$($word),+],
                 })
             }
         }
 
-        $crate::text::serde_as_text!($name);
+        $crate::model::text::serde_as_text!($name);
     };
 }
 

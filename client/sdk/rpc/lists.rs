@@ -3,9 +3,8 @@
 use std::time::SystemTime;
 
 use crate::{
-    Allocation, Cidr, Client, Error, Filter, History, Pool, Reason, Revision,
-    client::{Retry, call},
-    proto,
+    Allocation, Cidr, Client, Error, Filter, History, Pool, Reason, Revision, proto,
+    rpc::client::{Retry, call},
     wire::{Decode, decode_time},
 };
 

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use crate::{Cidr, Count, DEFAULT_SPACE, Family, Labels, Revision, Selector, Span, text::word_enum};
+use crate::{Cidr, Count, DEFAULT_SPACE, Family, Labels, Revision, Selector, Span, model::text::word_enum};
 
 word_enum! {
     /// What a pool grants.
@@ -173,8 +173,10 @@ macro_rules! pool_fields {
 
         impl PoolField {
             fn copy(self, from: &PoolSpec, to: &mut PoolSpec) {
+                // A new field must be listed below, or here among those that never change.
+                let PoolSpec { name: _, space: _, kind: _, parent: _, $($field,)+ } = from;
                 match self {
-                    $(Self::$variant => to.$field.clone_from(&from.$field),)+
+                    $(Self::$variant => to.$field.clone_from($field),)+
                 }
             }
 
@@ -291,8 +293,8 @@ impl Usage {
         }
     }
 
-    /// The share, from 0 to 1, that is not free of what is neither excluded nor draining.
-    /// `None` if nothing is left to share.
+    /// Used blocks divided by usable ones, from 0 to 1. Excluded and draining blocks are not usable.
+    /// `None` if no block is usable.
     pub fn fullness(&self) -> Option<f64> {
         let usable = &(&self.total - &self.excluded) - &self.draining;
         (usable != Count::default()).then(|| (&usable - &self.free).to_f64() / usable.to_f64())

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use crate::{
     Labels,
-    text::{excerpt, serde_as_text},
+    model::text::{excerpt, serde_as_text},
 };
 
 /// Requirements on labels, such as `env=prod,rack in (a,b),!spot`. The empty selector matches everything.

@@ -1,19 +1,12 @@
 //! How a client proves who it is, and checks who the server is.
 
-use std::{
-    fmt, fs, io,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{path::PathBuf, sync::Arc};
 
-use tokio_rustls::rustls::{
-    ClientConfig, RootCertStore,
-    crypto::aws_lc_rs,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
 use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
-use crate::Endpoint;
+use super::pem::{read_authorities, read_certificates, read_key, read_text, unusable};
+use crate::{CredentialsError, Endpoint};
 
 /// The files of TLS and of a bearer token. Each is read anew when it is needed, so all can be rotated.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -35,49 +28,6 @@ pub struct Credentials {
     /// A file that holds a bearer token
     #[cfg_attr(feature = "program", arg(long, env = "CIDRD_TOKEN_FILE", value_name = "FILE", global = true))]
     pub token_file: Option<PathBuf>,
-}
-
-/// Why credentials cannot be used. It never shows a secret.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct CredentialsError(pub(crate) String);
-
-fn unusable<E: fmt::Display>(what: &str, path: &Path) -> impl Fn(E) -> CredentialsError {
-    move |error| CredentialsError(format!("cannot use the {what} file {}: {error}", path.display()))
-}
-
-/// Text without what an editor may put around it.
-pub fn read_text(what: &str, path: &Path) -> Result<String, CredentialsError> {
-    Ok(fs::read_to_string(path).map_err(unusable(what, path))?.trim_start_matches('\u{feff}').trim().to_owned())
-}
-
-/// The certificates of a PEM file: at least one.
-pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsError> {
-    let text = read_text("certificate", path)?;
-    let certificates: Vec<_> = CertificateDer::pem_slice_iter(text.as_bytes())
-        .collect::<Result<_, _>>()
-        .map_err(unusable("certificate", path))?;
-    if certificates.is_empty() {
-        Err(unusable("certificate", path)("it has no PEM certificate"))
-    } else {
-        Ok(certificates)
-    }
-}
-
-/// The private key of a PEM file.
-pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, CredentialsError> {
-    PrivateKeyDer::from_pem_slice(read_text("key", path)?.as_bytes())
-        .map_err(|_| unusable("key", path)("it has no unencrypted PEM private key"))
-}
-
-/// The certificates of a PEM file, as roots of trust.
-pub fn read_authorities(path: &Path) -> Result<RootCertStore, CredentialsError> {
-    let mut roots = RootCertStore::empty();
-    read_certificates(path)?
-        .into_iter()
-        .try_for_each(|certificate| roots.add(certificate))
-        .map_err(unusable("certificate", path))?;
-    Ok(roots)
 }
 
 impl Credentials {
@@ -143,11 +93,5 @@ impl Interceptor for Bearer {
             request.metadata_mut().insert("authorization", header);
         }
         Ok(request)
-    }
-}
-
-impl From<CredentialsError> for io::Error {
-    fn from(error: CredentialsError) -> Self {
-        Self::other(error)
     }
 }

@@ -13,21 +13,23 @@ impl Encode for Allocation {
     type Message = proto::Allocation;
 
     fn encode(&self) -> proto::Allocation {
-        let blocks = self.blocks.iter().map(|block| proto::Block {
-            cidr: block.cidr.to_string(),
-            pool: string(block.pool.as_ref()),
-            conflict: block.conflict,
-            subnet_prefix_length: block.subnet.map(|subnet| subnet.prefix_length().into()),
-            gateway: string(block.gateway),
-        });
+        let Self { space, owner, blocks, labels, uid, revision, created } = self;
+        let blocks =
+            blocks.iter().map(|Block { cidr, pool, conflict, subnet, gateway, former_pool: _ }| proto::Block {
+                cidr: cidr.to_string(),
+                pool: string(pool.as_ref()),
+                conflict: *conflict,
+                subnet_prefix_length: subnet.map(|subnet| subnet.prefix_length().into()),
+                gateway: string(*gateway),
+            });
         proto::Allocation {
-            owner: self.owner.clone(),
-            space: self.space.clone(),
+            owner: owner.clone(),
+            space: space.clone(),
             blocks: blocks.collect(),
-            labels: (&self.labels).into(),
-            uid: string(self.uid.as_ref()),
-            revision: self.revision.number(),
-            create_time: Some(self.created.into()),
+            labels: labels.into(),
+            uid: string(uid.as_ref()),
+            revision: revision.number(),
+            create_time: Some((*created).into()),
         }
     }
 }
@@ -67,26 +69,28 @@ impl Encode for AllocateRequest {
     type Message = proto::AllocateRequest;
 
     fn encode(&self) -> Self::Message {
-        let (revision, epoch) = encode_precondition(self.revision.as_ref());
-        let blocks = self.blocks.iter().map(|block| proto::BlockRequest {
+        let Self { space, owner, pool, blocks, labels, uid, revision, match_labels, match_kind, fallback_pool, avoid } =
+            self;
+        let (revision, epoch) = encode_precondition(revision.as_ref());
+        let blocks = blocks.iter().map(|block| proto::BlockRequest {
             family: encode_family(block.family),
             prefix_length: block.prefix_length.map(Into::into),
             cidr: string(block.cidr),
             pool: string(block.pool.as_ref()),
         });
         proto::AllocateRequest {
-            owner: self.owner.clone(),
-            pool: string(self.pool.as_ref()),
-            space: self.space.clone(),
+            owner: owner.clone(),
+            pool: string(pool.as_ref()),
+            space: space.clone(),
             blocks: blocks.collect(),
-            labels: (&self.labels).into(),
-            uid: string(self.uid.as_ref()),
+            labels: labels.into(),
+            uid: string(uid.as_ref()),
             revision,
             epoch,
-            match_labels: (&self.match_labels).into(),
-            match_kind: encode_kind(self.match_kind),
-            fallback_pool: string(self.fallback_pool.as_ref()),
-            avoid: strings(&self.avoid),
+            match_labels: match_labels.into(),
+            match_kind: encode_kind(*match_kind),
+            fallback_pool: string(fallback_pool.as_ref()),
+            avoid: strings(avoid),
             validate_only: false,
         }
     }
@@ -125,18 +129,19 @@ impl Encode for AdoptRequest {
     type Message = proto::AdoptRequest;
 
     fn encode(&self) -> Self::Message {
-        let (revision, epoch) = encode_precondition(self.revision.as_ref());
+        let Self { space, owner, blocks, labels, uid, revision, keep_held, refuse_overlap } = self;
+        let (revision, epoch) = encode_precondition(revision.as_ref());
         proto::AdoptRequest {
-            owner: self.owner.clone(),
-            space: self.space.clone(),
-            blocks: self.blocks.iter().map(|cidr| proto::AdoptedBlock { cidr: cidr.to_string() }).collect(),
-            labels: (&self.labels).into(),
-            uid: string(self.uid.as_ref()),
+            owner: owner.clone(),
+            space: space.clone(),
+            blocks: blocks.iter().map(|cidr| proto::AdoptedBlock { cidr: cidr.to_string() }).collect(),
+            labels: labels.into(),
+            uid: string(uid.as_ref()),
             revision,
             epoch,
             validate_only: false,
-            keep_held: self.keep_held,
-            refuse_overlap: self.refuse_overlap,
+            keep_held: *keep_held,
+            refuse_overlap: *refuse_overlap,
         }
     }
 }
@@ -170,12 +175,13 @@ impl Encode for Adopted {
     type Message = proto::AdoptResponse;
 
     fn encode(&self) -> Self::Message {
+        let Self { allocation, conflicts } = self;
         let conflict =
             |Conflict { owner, cidr }: &Conflict| proto::Conflict { owner: owner.clone(), cidr: cidr.to_string() };
         proto::AdoptResponse {
-            allocation: Some(self.allocation.encode()),
-            conflicts: self.conflicts.iter().map(conflict).collect(),
-            epoch: self.allocation.revision.epoch().to_owned(),
+            allocation: Some(allocation.encode()),
+            conflicts: conflicts.iter().map(conflict).collect(),
+            epoch: allocation.revision.epoch().to_owned(),
         }
     }
 }
@@ -198,8 +204,9 @@ impl Encode for ReleaseRequest {
     type Message = proto::ReleaseRequest;
 
     fn encode(&self) -> Self::Message {
-        let (revision, epoch) = encode_precondition(self.revision.as_ref());
-        let (owner, space, uid) = (self.owner.clone(), self.space.clone(), string(self.uid.as_ref()));
+        let Self { space, owner, uid, revision } = self;
+        let (revision, epoch) = encode_precondition(revision.as_ref());
+        let (owner, space, uid) = (owner.clone(), space.clone(), string(uid.as_ref()));
         proto::ReleaseRequest { owner, space, uid, revision, epoch, validate_only: false }
     }
 }

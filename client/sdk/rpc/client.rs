@@ -15,7 +15,7 @@ use tonic::{Response, Status};
 use crate::{
     AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Credentials, CredentialsError, Endpoint,
     Error, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest, proto,
-    server::{Server, Stub},
+    rpc::connection::{Connection, Stub},
     wire::{self, Decode, Encode, required},
 };
 
@@ -31,7 +31,7 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 /// Of several servers, one is used until it fails, and then the next.
 #[derive(Debug, Clone)]
 pub struct Client {
-    servers: Arc<[Server]>,
+    servers: Arc<[Connection]>,
     current: Arc<AtomicUsize>,
     pub(crate) endpoint: Endpoint,
     pub(crate) validate_only: bool,
@@ -62,7 +62,7 @@ impl Client {
     }
 
     fn unchecked(endpoint: Endpoint, credentials: Arc<Credentials>) -> Self {
-        let servers = endpoint.each().map(|server| Server::new(server, credentials.clone())).collect();
+        let servers = endpoint.each().map(|server| Connection::new(server, credentials.clone())).collect();
         Self {
             servers,
             current: Arc::default(),

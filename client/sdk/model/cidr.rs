@@ -8,7 +8,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::text::{excerpt, serde_as_text, word_enum};
+use crate::model::text::{excerpt, serde_as_text, word_enum};
 
 word_enum! {
     /// An IP version.

@@ -5,7 +5,7 @@ use std::{collections::HashMap, error::Error as _, time::Duration};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use crate::{Endpoint, text::word_enum, wire::FieldError};
+use crate::{Endpoint, model::text::word_enum, wire::FieldError};
 
 word_enum! {
     /// The stable cause of an error. The proto file says which call gives which.

@@ -4,18 +4,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tonic::{Code, Status, service::interceptor::InterceptedService, transport::Channel};
 
-use crate::{Credentials, Endpoint, credentials::Bearer, proto::ipam_service_client::IpamServiceClient};
+use crate::{Credentials, Endpoint, proto::ipam_service_client::IpamServiceClient, rpc::credentials::Bearer};
 
 pub(crate) type Stub = IpamServiceClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(Debug)]
-pub(crate) struct Server {
+pub(crate) struct Connection {
     pub(crate) endpoint: Endpoint,
     credentials: Arc<Credentials>,
     stub: Mutex<Stub>,
 }
 
-impl Server {
+impl Connection {
     pub(crate) fn new(endpoint: Endpoint, credentials: Arc<Credentials>) -> Self {
         Self { stub: Self::connect(&endpoint, &credentials).into(), endpoint, credentials }
     }

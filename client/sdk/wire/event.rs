@@ -9,7 +9,8 @@ impl Encode for Event {
     type Message = proto::Event;
 
     fn encode(&self) -> proto::Event {
-        let kind = match self.kind {
+        let Self { revision, time, caller, kind, allocation, pool } = self;
+        let kind = match kind {
             EventKind::PoolCreated => proto::EventType::PoolCreated,
             EventKind::PoolUpdated => proto::EventType::PoolUpdated,
             EventKind::PoolDeleted => proto::EventType::PoolDeleted,
@@ -18,14 +19,14 @@ impl Encode for Event {
             EventKind::Released => proto::EventType::Released,
         };
         proto::Event {
-            revision: self.revision.number(),
-            time: Some(self.time.into()),
-            caller: self.caller.clone(),
+            revision: revision.number(),
+            time: Some((*time).into()),
+            caller: caller.clone(),
             r#type: kind.into(),
-            allocation: self.allocation.as_ref().map(|change| change.subject().encode()),
-            previous_allocation: self.allocation.as_ref().and_then(Change::replaced).map(|before| before.encode()),
-            pool: self.pool.as_ref().map(|change| change.subject().encode()),
-            previous_pool: self.pool.as_ref().and_then(Change::replaced).map(|before| before.encode()),
+            allocation: allocation.as_ref().map(|change| change.subject().encode()),
+            previous_allocation: allocation.as_ref().and_then(Change::replaced).map(|before| before.encode()),
+            pool: pool.as_ref().map(|change| change.subject().encode()),
+            previous_pool: pool.as_ref().and_then(Change::replaced).map(|before| before.encode()),
         }
     }
 }

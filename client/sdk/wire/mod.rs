@@ -3,6 +3,7 @@
 mod allocation;
 mod event;
 mod pool;
+pub mod proto;
 
 use std::{
     fmt::Display,
@@ -11,8 +12,8 @@ use std::{
 };
 
 pub use self::event::change;
-pub use crate::text::{excerpt, listed};
-use crate::{AddressError, Cidr, DEFAULT_SPACE, Family, Revision, proto};
+pub use crate::model::text::{excerpt, listed};
+use crate::{AddressError, Cidr, DEFAULT_SPACE, Family, Revision};
 
 /// A field whose value makes no sense.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

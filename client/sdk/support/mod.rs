@@ -1,0 +1,6 @@
+//! What this package's programs share. None of it is stable.
+#![allow(missing_docs)]
+
+pub mod monitoring;
+pub mod pool_document;
+pub mod program;
