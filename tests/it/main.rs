@@ -33,6 +33,7 @@ mod examples;
 mod faults;
 mod history;
 mod install;
+mod layers;
 mod monitoring;
 mod overload;
 mod readme;
