@@ -24,7 +24,7 @@ use crate::{
 /// How long calls under way may take to end once the server stops.
 const GRACE: Duration = Duration::from_secs(3);
 
-enum Backing {
+enum Backend {
     /// `None` once the store has it.
     Sled(Option<DataDir>),
     #[cfg(feature = "etcd")]
@@ -47,7 +47,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let access = Access::load(&flags.access)?;
     first_pools::check(&flags.pool)?;
     let signal = stop_signal()?;
-    let mut backing = Backing::claim(&flags)?;
+    let mut backend = Backend::claim(&flags)?;
 
     let (leadership, budget) = (Leadership::default(), Arc::new(Budget::default()));
     let routes = grpc::routes(Service::new(access.clone(), leadership.changes()), leadership.changes())?;
@@ -64,14 +64,14 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
 
     let leader = Leader { leadership: &leadership, retention: flags.retention(), first_pools: flags.pool.clone() };
     let outcome = tokio::select! {
-        failure = backing.serve(leader, &addresses) => failure.map(|never| match never {}),
+        failure = backend.serve(leader, &addresses) => failure.map(|never| match never {}),
         ended = listeners.join_next() => Err(anyhow::anyhow!("a listener stopped: {ended:?}")),
         never = access.keep_current() => match never {},
         () = signal => Ok(()),
     };
     leadership.stop().await;
     #[cfg(feature = "etcd")]
-    if let Backing::Etcd(replica) = &mut backing {
+    if let Backend::Etcd(replica) = &mut backend {
         replica.leave().await;
     }
     stop.cancel();
@@ -81,7 +81,7 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     outcome
 }
 
-impl Backing {
+impl Backend {
     fn claim(flags: &Flags) -> anyhow::Result<Self> {
         match &flags.etcd.etcd_endpoints {
             None => Ok(Self::Sled(Some(DataDir::claim(&flags.data_dir)?))),

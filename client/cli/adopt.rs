@@ -9,7 +9,7 @@ use cidrd::{AdoptRequest, Allocation, Cidr, wire::listed};
 
 use crate::{
     adopt_file::{self, warn_of_conflicts},
-    allocate::Incarnation,
+    allocate::Precondition,
     failure::Failure,
     input,
     session::Session,
@@ -45,7 +45,7 @@ pub struct Flags {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    incarnation: Incarnation,
+    precondition: Precondition,
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
@@ -54,7 +54,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     if let Some(path) = &flags.file {
         return adopt_file::run(session, path, &request).await;
     }
-    (request.revision, request.uid) = (flags.incarnation.revision(), flags.incarnation.uid);
+    (request.revision, request.uid) = (flags.precondition.revision(), flags.precondition.uid);
     // Unless a loss is announced below, none may happen, even if the owner is granted a block meanwhile.
     request.keep_held = true;
     let mut losses = Vec::new();

@@ -34,11 +34,11 @@ pub struct Flags {
     #[arg(long, value_name = "KEY=VALUE", value_parser = input::label)]
     label: Vec<(String, String)>,
     #[command(flatten)]
-    incarnation: Incarnation,
+    precondition: Precondition,
 }
 
 #[derive(clap::Args)]
-pub struct Incarnation {
+pub struct Precondition {
     /// The owner's incarnation
     #[arg(long, value_parser = input::name)]
     pub uid: Option<String>,
@@ -50,7 +50,7 @@ pub struct Incarnation {
     epoch: Option<String>,
 }
 
-impl Incarnation {
+impl Precondition {
     pub fn revision(&self) -> Option<Revision> {
         self.revision.map(|number| Revision::new(self.epoch.as_deref().unwrap_or_default(), number))
     }
@@ -74,7 +74,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     request.pool = flags.pool;
     request.labels = input::labels(flags.label);
     request.match_labels = input::labels(flags.match_labels);
-    (request.revision, request.uid) = (flags.incarnation.revision(), flags.incarnation.uid);
+    (request.revision, request.uid) = (flags.precondition.revision(), flags.precondition.uid);
     let allocation = session.client.allocate(request.clone()).await?;
     request.warnings(&allocation).iter().for_each(|warning| note(format_args!("warning: {warning}")));
     session.note_dry_run();

@@ -5,7 +5,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use crate::{
-    allocate::Incarnation,
+    allocate::Precondition,
     failure::Failure,
     input,
     output::json,
@@ -31,7 +31,7 @@ pub struct Flags {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    incarnation: Incarnation,
+    precondition: Precondition,
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
@@ -42,7 +42,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     }
     let owner = flags.owner.unwrap_or_default();
     let mut request = ReleaseRequest::new(&owner).space(&session.space);
-    (request.revision, request.uid) = (flags.incarnation.revision(), flags.incarnation.uid);
+    (request.revision, request.uid) = (flags.precondition.revision(), flags.precondition.uid);
     let outcome = session.client.release(request).await?;
     let text = match &outcome {
         ReleaseOutcome::Released(freed) => format!("released {} of {owner}", cidrd::wire::listed(freed.cidrs())),

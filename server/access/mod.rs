@@ -72,7 +72,7 @@ impl Identity {
     }
 }
 
-/// What the files say now.
+/// The access file and the TLS files, as last loaded.
 #[derive(Clone)]
 pub struct Access {
     policy: watch::Sender<Option<Arc<Policy>>>,
@@ -119,7 +119,7 @@ impl Access {
     pub fn authenticate(&self, peer: &Peer, authorization: Option<&[u8]>) -> Result<Identity, Unauthenticated> {
         let mut policy = self.policy.subscribe();
         let (scope, expires) = match &*policy.borrow_and_update() {
-            // A socket's file mode is its guard. Whoever sends a token there asks to be held to it.
+            // A Unix socket is guarded by its file mode. A caller that sends a token there gets that token's scope.
             Some(policy) if !peer.is_unix || authorization.is_some() => {
                 policy.identify(peer.certificate.as_ref().zip(self.tls.borrow().as_ref()), authorization)?
             }

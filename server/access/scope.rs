@@ -60,7 +60,7 @@ impl Scope {
         self.has_pool(&spec.space, &spec.name)
     }
 
-    /// One's own owners are seen wherever their blocks are, since Adopt can put them anywhere.
+    /// A caller with an owner prefix sees its owners in any pool, since Adopt can record a block anywhere.
     pub fn sees(&self, allocation: &Allocation) -> bool {
         let is_in_pools =
             || allocation.blocks.iter().filter_map(|block| block.pool.as_ref()).any(|pool| allows(&self.pools, pool));

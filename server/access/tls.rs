@@ -67,7 +67,7 @@ impl Tls {
         };
         let builder = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(Arc::new(ProofOfKeyAlone(clients.clone())));
+            .with_client_cert_verifier(Arc::new(DeferredVerifier(clients.clone())));
         let mismatch = || format!("{} is not the key of {}", key.display(), certificate.display());
         let mut config =
             builder.with_single_cert(read_certificates(certificate)?, read_key(key)?).with_context(mismatch)?;
@@ -101,11 +101,11 @@ impl Tls {
 /// Leaves the chain to [`Tls::verify`]. A TLS 1.3 client that is refused in the handshake sees only a closed
 /// connection, and would retry without ever learning why. Health checks connect with no certificate anyway.
 #[derive(Debug)]
-struct ProofOfKeyAlone(Arc<dyn ClientCertVerifier>);
+struct DeferredVerifier(Arc<dyn ClientCertVerifier>);
 
 type Signed = Result<HandshakeSignatureValid, Error>;
 
-impl ClientCertVerifier for ProofOfKeyAlone {
+impl ClientCertVerifier for DeferredVerifier {
     fn offer_client_auth(&self) -> bool {
         self.0.offer_client_auth()
     }

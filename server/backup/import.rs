@@ -98,7 +98,7 @@ impl Importer {
         self.line_number += 1;
         let number = self.line_number;
         let bad_line = |problem: String| BackupError::Line { number, problem: excerpt(&problem) };
-        // What editors and transfers do to text is no alteration.
+        // A byte order mark, CRLF and spaces around a line come from editors and transfers, and are not checksummed.
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).trim_ascii();
         if text.is_empty() {
             return Ok(());

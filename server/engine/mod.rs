@@ -15,7 +15,7 @@ use crate::{
     ledger::{Ledger, Log, Refusal, Retention},
     metrics::METRICS,
     planted::Bug,
-    store::{Archive, StoreError},
+    store::{LedgerStore, StoreError},
 };
 
 /// Commands that may wait. Past this, callers are told to retry.
@@ -52,16 +52,16 @@ pub struct Engine {
 
 pub struct Writer {
     ledger: Ledger,
-    archive: Archive,
+    storage: LedgerStore,
     retention: Retention,
     queue: mpsc::Receiver<Command>,
     log: watch::Sender<Log>,
 }
 
-pub fn new(archive: Archive, ledger: Ledger, retention: Retention) -> (Engine, Writer) {
+pub fn new(storage: LedgerStore, ledger: Ledger, retention: Retention) -> (Engine, Writer) {
     let (commands, queue) = mpsc::channel(QUEUE_DEPTH);
     let (publisher, log) = watch::channel(ledger.log().clone());
-    (Engine { queue: commands, log }, Writer { ledger, archive, retention, queue, log: publisher })
+    (Engine { queue: commands, log }, Writer { ledger, storage, retention, queue, log: publisher })
 }
 
 impl Engine {
@@ -130,7 +130,7 @@ impl Writer {
     fn commit(&mut self) -> Result<(), StoreError> {
         let (writes, started) = (self.ledger.take_writes(), std::time::Instant::now());
         let count = writes.len();
-        self.archive.commit(writes)?;
+        self.storage.commit(writes)?;
         if count > 0 {
             METRICS.commit_seconds.observe(started.elapsed().as_secs_f64());
             METRICS.commit_commands.observe(count as f64);
@@ -147,7 +147,7 @@ impl Writer {
             return Ok(Err(Refusal::StoreNotEmpty));
         }
         self.commit()?;
-        self.archive.replace(&ledger)?;
+        self.storage.replace(&ledger)?;
         self.ledger = ledger;
         Ok(Ok(()))
     }

@@ -48,10 +48,10 @@ impl Rig {
     fn new() -> Self {
         let ((started, commits), (verdicts, receiver)) = (mpsc::channel(), mpsc::channel());
         verdicts.send(Ok(())).unwrap();
-        let (archive, ledger) = Archive::open(Box::new(HeldStore { started, verdicts: receiver })).unwrap();
+        let (storage, ledger) = LedgerStore::open(Box::new(HeldStore { started, verdicts: receiver })).unwrap();
         commits.recv().unwrap();
         let retention = Retention { events: 1000, age: std::time::Duration::MAX, bytes: usize::MAX };
-        let (engine, writer) = new(archive, ledger, retention);
+        let (engine, writer) = new(storage, ledger, retention);
         Self { engine, commits, verdicts, writer: std::thread::spawn(|| writer.run()) }
     }
 

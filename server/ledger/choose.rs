@@ -104,7 +104,7 @@ impl<'a> Chooser<'a> {
                 Err(refusal @ (Refusal::PoolExhausted { .. } | Refusal::PoolDraining { .. })) => {
                     first_refusal.get_or_insert(refusal);
                 }
-                // A paused pool is not passed over: a grant from the next one would outlast the pause.
+                // A paused pool is not skipped: the pause is brief, and a block from the next pool would be kept for good.
                 outcome => return outcome,
             }
         }

@@ -38,7 +38,7 @@ impl Ledger {
         let Some(held) = self.held_by(space, owner) else {
             claim.check(None)?;
             let empty = Space::default();
-            let last_held = self.departures.last_held(space, owner);
+            let last_held = self.released_owners.last_held(space, owner);
             let choices =
                 Chooser::new(self.spaces.get(space).unwrap_or(&empty), request, last_held, may_choose).choose()?;
             let allocation = self.draft(call, &claim, None, choices.iter().map(|choice| choice.cidr));
@@ -49,7 +49,7 @@ impl Ledger {
         if !is_repeat {
             claim.check(Some(&held))?;
         }
-        if !is_answer(request, &held) {
+        if !satisfies(request, &held) {
             return Err(Refusal::OwnerConflict { owner: owner.clone(), held: held.cidrs().collect() });
         }
         if is_repeat {
@@ -116,7 +116,7 @@ impl Ledger {
         self.spaces.get(space)?.allocations().get(owner).cloned()
     }
 
-    /// The allocation that a claim to these blocks would leave. What the claim does not state is kept.
+    /// The allocation as it would be with these blocks. A uid or labels that the request leaves out are kept.
     fn draft(
         &self,
         call: &Call,
@@ -171,8 +171,8 @@ impl Ledger {
 }
 
 impl Claim<'_> {
-    /// Whether the claim may change what is held. A delayed call from a dead incarnation must never
-    /// take an allocation back, so another uid needs the current revision.
+    /// Whether the request may change what is held. A delayed call with an old uid must never take an allocation
+    /// back, so a request with a different uid must also give the current revision.
     fn check(&self, held: Option<&Allocation>) -> Result<(), Refusal> {
         if held.zip(self.revision).is_some_and(|(held, expected)| is_current(expected, &held.revision)) {
             return Ok(());
@@ -197,8 +197,8 @@ impl Claim<'_> {
     }
 }
 
-/// Whether what is held agrees with all that a repeated request states.
-fn is_answer(request: &AllocateRequest, held: &Allocation) -> bool {
+/// Whether the blocks that are held are the ones that a repeated request asks for.
+fn satisfies(request: &AllocateRequest, held: &Allocation) -> bool {
     let agrees = |wanted: &BlockRequest, block: &Block| {
         let pool = wanted.pool.as_ref().or(request.pool.as_ref());
         wanted.family.is_none_or(|family| family == block.cidr.family())

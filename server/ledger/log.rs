@@ -114,9 +114,9 @@ fn weight(event: &Event) -> usize {
 
 /// What each absent owner held last, for as long as the log has its release.
 #[derive(Default)]
-pub struct Departures(HashMap<(String, String), Arc<Event>>);
+pub struct ReleasedOwners(HashMap<(String, String), Arc<Event>>);
 
-impl Departures {
+impl ReleasedOwners {
     pub fn last_held(&self, space: &str, owner: &str) -> Option<&Allocation> {
         let event = self.0.get(&(space.to_owned(), owner.to_owned()))?;
         Some(event.allocation.as_ref()?.subject())

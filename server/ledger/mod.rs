@@ -24,14 +24,14 @@ use std::{collections::BTreeMap, mem, sync::Arc, time::SystemTime};
 
 use cidrd::{Allocation, Cidr, Event, Pool, Revision};
 
-use self::{log::Departures, space::Space};
+use self::{log::ReleasedOwners, space::Space};
 pub use self::{
     log::{Log, Retention},
     refusal::Refusal,
     snapshot::{Backup, OwnerKey, Snapshot},
 };
 
-/// The circumstances of one command.
+/// Who runs a command, when, and whether it is a dry run.
 #[derive(Debug, Clone)]
 pub struct Call {
     pub now: SystemTime,
@@ -59,7 +59,7 @@ pub struct Cursor {
 /// A change to the facts.
 #[derive(Debug, Clone)]
 pub enum Write {
-    /// Joins the log, and stores or removes its subject.
+    /// Adds an event to the log, and stores or removes the pool or allocation that it is about.
     Event(Arc<Event>),
     Cursor(Cursor),
     Cooling(CoolingBlock),
@@ -89,7 +89,7 @@ pub struct Facts {
 pub struct Ledger {
     spaces: BTreeMap<String, Space>,
     log: Log,
-    departures: Departures,
+    released_owners: ReleasedOwners,
     /// No cooldown ends before this.
     next_cooldown_end: Option<SystemTime>,
     /// Each inner list is one command's, and must be stored whole or not at all.
@@ -116,11 +116,11 @@ impl Ledger {
         }
         spaces.values_mut().for_each(Space::derive_everything);
 
-        let mut departures = Departures::default();
+        let mut released_owners = ReleasedOwners::default();
         let log = Log::new(facts.revision, facts.oldest_time, facts.events);
-        log.events().for_each(|event| departures.note(event));
+        log.events().for_each(|event| released_owners.note(event));
         let next_cooldown_end = spaces.values().filter_map(Space::next_cooldown_end).min();
-        Self { spaces, log, departures, next_cooldown_end, writes: Vec::new() }
+        Self { spaces, log, released_owners, next_cooldown_end, writes: Vec::new() }
     }
 
     pub fn log(&self) -> &Log {
@@ -152,7 +152,7 @@ impl Ledger {
     /// Drops the history that is past its retention.
     pub fn trim(&mut self, retention: &Retention, now: SystemTime) {
         let trimmed = self.log.trim(retention, now);
-        trimmed.iter().for_each(|event| self.departures.forget(event));
+        trimmed.iter().for_each(|event| self.released_owners.forget(event));
         if let (Some(first), Some(last), Some(oldest_time)) = (trimmed.first(), trimmed.last(), self.log.oldest_time())
         {
             let revisions = first.revision.number()..=last.revision.number();
@@ -184,7 +184,7 @@ impl Ledger {
 
     fn record(&mut self, event: Event, mut writes: Vec<Write>) {
         let event = Arc::new(event);
-        self.departures.note(&event);
+        self.released_owners.note(&event);
         self.log.push(event.clone());
         writes.push(Write::Event(event));
         self.writes.push(writes);

@@ -13,7 +13,7 @@ use super::{Refusal, limits, space::Space};
 const DEPTH: usize = 16;
 
 /// Checks a pool's settings against each other, and spells out its default sizes.
-pub fn settle(spec: &mut PoolSpec) -> Result<(), Refusal> {
+pub fn validate(spec: &mut PoolSpec) -> Result<(), Refusal> {
     limits::pool(spec)?;
     if spec.ranges.is_empty() {
         return Err(Refusal::invalid("ranges", "is required, such as 10.32.0.0/12"));
@@ -93,7 +93,7 @@ pub fn gateways_after(before: &PoolSpec, ranges: &[Cidr]) -> Vec<IpAddr> {
 }
 
 /// Checks that a pool lies within its parent, and overlaps no pool but its ancestors and descendants.
-pub fn check_place(space: &Space, spec: &PoolSpec) -> Result<(), Refusal> {
+pub fn check_nesting(space: &Space, spec: &PoolSpec) -> Result<(), Refusal> {
     let ancestors: Vec<_> =
         spec.parent.iter().flat_map(|parent| space.lineage(parent)).map(|state| state.spec()).collect();
     limits::at_most("parent", ancestors.len() + 1, DEPTH, "levels")?;

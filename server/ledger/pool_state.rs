@@ -19,7 +19,7 @@ pub struct PoolState {
 }
 
 impl PoolState {
-    /// A pool that offers nothing until [`Self::lay_out`].
+    /// A pool that offers nothing until [`Self::derive_free_space`].
     pub fn new(pool: Arc<Pool>) -> Self {
         let (grantable, free, cursors, capacity) = Default::default();
         Self { gateways: pool.spec.gateways_by_range().collect(), pool, grantable, free, cursors, capacity }
@@ -35,7 +35,7 @@ impl PoolState {
 
     /// Works out what is grantable, given the exclusions of the pool and its ancestors and its children's ranges.
     /// Everything grantable is then free.
-    pub fn lay_out(&mut self, exclusions: &[Span], children: &[Cidr]) {
+    pub fn derive_free_space(&mut self, exclusions: &[Span], children: &[Cidr]) {
         let spec = &self.pool.spec;
         let mut space = FreeSpace::of(spec.ranges.iter().copied());
         let mut capacity: Vec<_> = spec.families().map(|f| Usage::empty(f, spec.prefix_length(f))).collect();

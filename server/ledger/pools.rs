@@ -62,8 +62,8 @@ impl Ledger {
         }
         let cursors = self.carve(&spec, &carve)?;
         spec.ranges.extend(cursors.iter().map(|cursor| cursor.last));
-        pool_rules::settle(&mut spec)?;
-        pool_rules::check_place(space, &spec)?;
+        pool_rules::validate(&mut spec)?;
+        pool_rules::check_nesting(space, &spec)?;
         check_taken_from_parent(space, &spec, None)?;
         Ok(self.save_pool(call, None, spec, cursors))
     }
@@ -71,11 +71,11 @@ impl Ledger {
     pub fn update_pool(&mut self, call: &Call, request: UpdatePoolRequest) -> Result<SavedPool, Refusal> {
         let (space, state) = self.find_pool(&request.spec.space, &request.spec.name, request.revision.as_ref())?;
         let mut spec = updated(state.spec(), &request);
-        pool_rules::settle(&mut spec)?;
+        pool_rules::validate(&mut spec)?;
         if spec == *state.spec() {
             return Ok(saved(space.report(state)));
         }
-        pool_rules::check_place(space, &spec)?;
+        pool_rules::check_nesting(space, &spec)?;
         check_taken_from_parent(space, &spec, Some(state.spec()))?;
         if let Some((range, child)) = space.delegations(&spec.name).find(|&(range, _)| !covers(&spec, range)) {
             return Err(Refusal::PoolHasChildren { pool: spec.name.clone(), child: child.spec().name.clone(), range });
@@ -182,7 +182,7 @@ impl Ledger {
 }
 
 impl Facts {
-    /// Holds pools from outside to the rules that commands are held to.
+    /// Checks imported pools by the same rules as CreatePool.
     pub fn check_pools(&mut self) -> Result<(), Refusal> {
         let mut spaces = std::collections::BTreeMap::<String, Space>::new();
         let mut waiting: Vec<&mut Pool> = self.pools.iter_mut().collect();
@@ -196,12 +196,12 @@ impl Facts {
             // If none is ready, check one anyway, to have its missing parent reported.
             ready.extend(if ready.is_empty() { waiting.pop() } else { None });
             for pool in ready {
-                pool_rules::settle(&mut pool.spec)?;
+                pool_rules::validate(&mut pool.spec)?;
                 let space = spaces.entry(pool.spec.space.clone()).or_default();
                 if space.pool(&pool.spec.name).is_some() {
                     return Err(Refusal::PoolExists { space: pool.spec.space.clone(), pool: pool.spec.name.clone() });
                 }
-                pool_rules::check_place(space, &pool.spec)?;
+                pool_rules::check_nesting(space, &pool.spec)?;
                 space.index_pool(Arc::new(pool.clone()));
             }
         }
@@ -216,7 +216,7 @@ fn saved(pool: Pool) -> SavedPool {
     saved
 }
 
-/// The settings after an update. What referred to a removed range goes with it, unless the update sets it.
+/// The settings after an update. A removed range takes its gateway and its drain with it, unless the update sets those.
 fn updated(current: &PoolSpec, request: &UpdatePoolRequest) -> PoolSpec {
     let mut spec = current.clone();
     if request.fields.contains(&PoolField::Ranges) {

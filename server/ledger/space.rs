@@ -157,7 +157,7 @@ impl Space {
     }
 
     pub fn derive_everything(&mut self) {
-        self.pools.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.lay_out(name));
+        self.pools.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.derive_free_space(name));
     }
 }
 
@@ -199,7 +199,7 @@ impl Space {
     /// Replaces a pool. Putting the old one back undoes it, unless it was removed.
     pub fn set_pool(&mut self, name: &str, after: Option<Arc<Pool>>) {
         if let (Some(state), Some(after)) = (self.pools.get_mut(name), &after)
-            && !state.spec().differences(&after.spec).into_iter().any(shapes_the_space)
+            && !state.spec().differences(&after.spec).into_iter().any(affects_derived_state)
         {
             state.pool = after.clone();
             return;
@@ -220,7 +220,7 @@ impl Space {
         // The pool itself, its descendants (which inherit exclusions) and its ancestors.
         let relatives = ranges.iter().flat_map(|&range| self.ranges.overlapping(range));
         let relatives: std::collections::BTreeSet<_> = relatives.map(|(_, name)| name.clone()).collect();
-        relatives.iter().for_each(|name| self.lay_out(name));
+        relatives.iter().for_each(|name| self.derive_free_space(name));
         for range in ranges {
             self.redescribe(range);
             let cooling: Vec<_> = self.cooling.overlapping(range).map(|(block, _)| block.clone()).collect();
@@ -289,20 +289,20 @@ impl Space {
     }
 
     /// Works out anew what is grantable and free in a pool.
-    fn lay_out(&mut self, name: &str) {
+    fn derive_free_space(&mut self, name: &str) {
         let exclusions: Vec<Span> = self.lineage(name).flat_map(|state| state.spec().exclusions.clone()).collect();
         let children: Vec<Cidr> = self.delegations(name).map(|(range, _)| range).collect();
         let ranges = self.pool(name).into_iter().flat_map(|state| &state.spec().ranges);
         let obstacles: Vec<Cidr> = ranges.flat_map(|&range| self.obstacles_in(range)).collect();
         if let Some(state) = self.pools.get_mut(name) {
-            state.lay_out(&exclusions, &children);
+            state.derive_free_space(&exclusions, &children);
             obstacles.into_iter().for_each(|obstacle| state.free.remove(obstacle));
         }
     }
 }
 
 /// Whether anything derived depends on this field.
-fn shapes_the_space(field: PoolField) -> bool {
+fn affects_derived_state(field: PoolField) -> bool {
     use PoolField::{AutoSelect, Labels, Management, Paused, Priority, Selector, Strategy};
     !matches!(field, Paused | Strategy | AutoSelect | Selector | Priority | Labels | Management)
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     engine,
     ledger::Retention,
-    store::{Archive, Store, StoreError},
+    store::{LedgerStore, Store, StoreError},
 };
 
 pub struct Leader<'a> {
@@ -31,16 +31,16 @@ impl Leader<'_> {
     ) -> Result<Infallible, StoreError> {
         let pools = self.first_pools.clone();
         let load = move || {
-            let (mut archive, mut ledger) = Archive::open(Box::new(open()?))?;
+            let (mut storage, mut ledger) = LedgerStore::open(Box::new(open()?))?;
             first_pools::create(&mut ledger, &pools);
-            archive.commit(ledger.take_writes()).map(|()| (archive, ledger))
+            storage.commit(ledger.take_writes()).map(|()| (storage, ledger))
         };
         let unreadable = |failure| StoreError::Damaged(format!("it cannot be read: {failure}"));
-        let (archive, ledger) = spawn_blocking(load).await.map_err(unreadable)??;
+        let (storage, ledger) = spawn_blocking(load).await.map_err(unreadable)??;
         self.first_pools.clear();
 
         let revision = ledger.log().revision().clone();
-        let (engine, writer) = engine::new(archive, ledger, self.retention.clone());
+        let (engine, writer) = engine::new(storage, ledger, self.retention.clone());
         let writer = spawn_blocking(|| writer.run());
         self.leadership.set(ReplicaRole::Leader(engine, secret));
         tracing::info!(epoch = revision.epoch(), revision = revision.number(), "serving");

@@ -1,10 +1,10 @@
-//! What the archive needs of any store. The one suite runs on each.
+//! What the storage needs of any store. The one suite runs on each.
 
 use std::time::SystemTime;
 
 use cidrd::{AllocateRequest, Cidr, Family, PoolField, PoolSpec, ReleaseRequest, UpdatePoolRequest};
 
-use super::{Archive, DataDir, Key, Op, SledStore, Store};
+use super::{DataDir, Key, LedgerStore, Op, SledStore, Store};
 use crate::ledger::{Call, Ledger, Retention, limits};
 
 /// Opens what the last store of this name left, as a restart would.
@@ -76,7 +76,7 @@ fn facts(ledger: &Ledger) -> String {
 }
 
 fn a_ledger_comes_back_after_any_batch_and_after_an_import(open: Open) {
-    let (mut archive, mut ledger) = Archive::open(open("ledger")).unwrap();
+    let (mut storage, mut ledger) = LedgerStore::open(open("ledger")).unwrap();
     let call = Call { now: SystemTime::now(), caller: "test".into(), validate_only: false };
     let mut spec = largest_pool();
     ledger.create_pool(&call, spec.clone().into()).unwrap();
@@ -97,15 +97,15 @@ fn a_ledger_comes_back_after_any_batch_and_after_an_import(open: Open) {
             ledger.release(&call, &ReleaseRequest::of(&granted));
         }
     }
-    archive.commit(ledger.take_writes()).unwrap();
+    storage.commit(ledger.take_writes()).unwrap();
     ledger.trim(&Retention { events: 101, age: limits::COOLDOWN, bytes: usize::MAX }, call.now);
-    archive.commit(ledger.take_writes()).unwrap();
-    drop(archive);
-    let (_, reopened) = Archive::open(open("ledger")).unwrap();
+    storage.commit(ledger.take_writes()).unwrap();
+    drop(storage);
+    let (_, reopened) = LedgerStore::open(open("ledger")).unwrap();
     assert!(facts(&reopened) == facts(&ledger) && reopened.log().events().eq(ledger.log().events()));
 
-    Archive::open(open("imported")).unwrap().0.replace(&ledger).unwrap();
-    assert!(facts(&Archive::open(open("imported")).unwrap().1) == facts(&ledger));
+    LedgerStore::open(open("imported")).unwrap().0.replace(&ledger).unwrap();
+    assert!(facts(&LedgerStore::open(open("imported")).unwrap().1) == facts(&ledger));
 }
 
 fn conforms(open: Open) {

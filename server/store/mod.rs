@@ -1,9 +1,8 @@
 //! Where the ledger's facts are kept.
 //!
-//! A [`Store`] is an ordered, durable map of bytes. The [`Archive`] lays the facts out in one, as the
+//! A [`Store`] is an ordered, durable map of bytes. The [`LedgerStore`] lays the facts out in one, as the
 //! messages of [`record`].
 
-mod archive;
 mod batch;
 mod commit_count;
 #[cfg(test)]
@@ -12,6 +11,7 @@ mod data_dir;
 #[cfg(feature = "etcd")]
 pub mod etcd;
 mod keys;
+mod ledger_store;
 pub mod record;
 mod sled;
 mod sled_sync;
@@ -19,7 +19,7 @@ mod watchdog;
 
 use std::{io, ops::Range, path::PathBuf};
 
-pub use self::{archive::Archive, data_dir::DataDir, sled::SledStore};
+pub use self::{data_dir::DataDir, ledger_store::LedgerStore, sled::SledStore};
 
 /// The layout of keys and records. A release opens every earlier version, and refuses a later one.
 pub const FORMAT_VERSION: u32 = 1;
@@ -52,7 +52,7 @@ pub trait Store: Send {
     /// them touch one key. After an error, it is unknown whether they were applied.
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError>;
 
-    /// Succeeds if nobody else has written, or can, so that what is in memory is current.
+    /// Succeeds if this is still the store's only writer, so that the ledger in memory is current.
     fn confirm(&self) -> Result<(), StoreError>;
 }
 

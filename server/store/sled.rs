@@ -54,7 +54,7 @@ impl SledStore {
         if commits < acknowledged {
             return Err(StoreError::Damaged(format!("it has {commits} of {acknowledged} commits")));
         }
-        // What a killed predecessor never acknowledged is about to be shown.
+        // A killed server may have stored a commit and not counted it. Callers will now see it, so it must count.
         commit_count.set(commits).map_err(StoreError::io(&path))?;
         let pieces = db.scan_prefix(keys::PIECES).keys();
         let long_values = pieces.map(|key| Ok(key?.split_last().map_or_else(Key::new, |(_, start)| start.to_vec())));
@@ -130,13 +130,13 @@ impl Store for SledStore {
         self.write(ops).map_err(|error| failure(&self.path, error))
     }
 
-    /// The folder's lock sees to that.
+    /// The folder's lock keeps every other writer out.
     fn confirm(&self) -> Result<(), StoreError> {
         Ok(())
     }
 }
 
-/// Puts right what an interrupted predecessor can leave, and sled would trip over.
+/// Cleans up what a killed server can leave behind, and sled's own recovery would misread.
 fn prepare_for_recovery(folder: &Path, acknowledged: u64) -> io::Result<()> {
     if !folder.exists() {
         return Ok(());

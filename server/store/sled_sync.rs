@@ -1,4 +1,4 @@
-//! Makes sled's writes durable when sled believes that they are.
+//! Makes sled's syncs real ones.
 //!
 //! On Linux sled takes `sync_file_range` for a sync, though that saves no metadata and flushes no disk
 //! cache. A sync of our own after each commit would not be enough, since sled also acts on its belief: it

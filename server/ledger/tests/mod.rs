@@ -18,7 +18,7 @@ use fastrand::Rng;
 
 use self::model::Model;
 use super::*;
-use crate::store::{Archive, Capacity, Key, Op, Store, StoreError, Visit};
+use crate::store::{Capacity, Key, LedgerStore, Op, Store, StoreError, Visit};
 
 const RETENTION: Retention = Retention { events: 25, age: Duration::MAX, bytes: usize::MAX };
 const POOLS: [&str; 4] = ["p", "q", "r", "s"];
@@ -232,7 +232,7 @@ fn the_ledger_agrees_with_a_naive_model_through_restarts() {
         println!("seed {seed}");
         let mut dice = Dice { random: Rng::with_seed(seed), at_top: seed % 2 == 0 };
         let store = MemoryStore::default();
-        let (mut archive, mut ledger) = Archive::open(Box::new(store.clone())).unwrap();
+        let (mut storage, mut ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
         let (mut model, mut past) = (Model::default(), BTreeMap::new());
         for second in 0..250 {
             let now = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
@@ -248,9 +248,9 @@ fn the_ledger_agrees_with_a_naive_model_through_restarts() {
             model.revision = ledger.log().revision().number();
             changes.extend(ledger.log().events().next_back().map(|event| event.kind));
 
-            archive.commit(ledger.take_writes()).unwrap();
+            storage.commit(ledger.take_writes()).unwrap();
             if dice.random.u8(..25) == 0 {
-                (archive, ledger) = Archive::open(Box::new(store.clone())).unwrap();
+                (storage, ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
             }
             assert_alike(&ledger, &model);
             past.insert(model.revision, model.held.clone());

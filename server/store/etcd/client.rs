@@ -76,7 +76,7 @@ enum Repeat {
 }
 
 impl Etcd {
-    /// A call is given a time that follows from `lease`, since a leader that waits longer has lost anyway.
+    /// Timeouts are derived from `lease`, since a leader that waits longer than its lease has lost it anyway.
     pub fn new(endpoints: &Endpoint, credentials: Credentials, login: Option<Login>, lease: Duration) -> Self {
         let credentials = Arc::new(credentials);
         let member = |address: Endpoint| Member {

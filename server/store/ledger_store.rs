@@ -13,13 +13,13 @@ use super::{
 };
 use crate::ledger::{CoolingBlock, Cursor, Facts, Ledger, Write};
 
-pub struct Archive {
+pub struct LedgerStore {
     store: Box<dyn Store>,
     generation: Generation,
     head: Head,
 }
 
-impl Archive {
+impl LedgerStore {
     /// Loads a store, or starts a new epoch in an empty one.
     pub fn open(store: Box<dyn Store>) -> Result<(Self, Ledger), StoreError> {
         let mut meta = None;
@@ -27,18 +27,18 @@ impl Archive {
             meta = Some(decode::<Meta>(value)?);
             Ok(())
         })?;
-        let mut archive = Self { store, generation: Generation(0), head: Head::default() };
+        let mut storage = Self { store, generation: Generation(0), head: Head::default() };
         let meta = match meta {
             Some(meta) => meta,
-            None => archive.create()?,
+            None => storage.create()?,
         };
         if meta.format_version > FORMAT_VERSION {
             return Err(StoreError::NewerFormat(meta.format_version));
         }
-        archive.generation = Generation(meta.generation);
-        let facts = archive.load(&Revision::new(meta.epoch, 0))?;
-        archive.drop_other_generations()?;
-        Ok((archive, Ledger::new(facts)))
+        storage.generation = Generation(meta.generation);
+        let facts = storage.load(&Revision::new(meta.epoch, 0))?;
+        storage.drop_other_generations()?;
+        Ok((storage, Ledger::new(facts)))
     }
 
     /// Makes the ledger's writes durable. With none, it confirms that the ledger is current.
