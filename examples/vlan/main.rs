@@ -106,6 +106,10 @@ async fn reconcile_machine(machine: Arc<DynamicObject>, context: Arc<Context>) -
         };
         let status = json!({"address": allocation.cidrs().next().map(|cidr| cidr.address())});
         if machine.data["status"] != status {
+            // An address that is in use stays, but one that another owner holds too is never put to use.
+            if allocation.blocks.iter().any(|block| block.conflict) {
+                return Err(Error::Wait("another owner holds the machine's address too"));
+            }
             let patch =
                 Patch::Merge(json!({"metadata": {"resourceVersion": machine.resource_version()}, "status": status}));
             api.patch_status(&name, &Default::default(), &patch).await?;

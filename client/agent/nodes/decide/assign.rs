@@ -74,10 +74,19 @@ fn use_reservation(state: &State, pass: &Pass, node: &Node, held: &Rc<Allocation
     if let Some(range) = state.service_ranges().iter().find(|range| held.cidrs().any(|block| block.overlaps(**range))) {
         return Err(refused(format!("but overlaps the service range {range}")).into());
     }
+    // Recording the cloud's blocks would drop a reserved block without a word.
+    let families = state.families(node);
+    let from_cloud = request::cloud_blocks(state, pass, node, &families)?;
+    let is_dropped = |block: Cidr| match from_cloud.iter().find(|chosen| chosen.family() == block.family()) {
+        Some(&chosen) => chosen != block,
+        None => !families.contains(&block.family()),
+    };
+    if !from_cloud.is_empty() && held.cidrs().any(is_dropped) {
+        return Err(refused(format!("but its cloud gives it {}", listed(from_cloud))).into());
+    }
     if !pass.holds_something_else {
         return Ok(());
     }
-    let families = state.families(node);
     let blocks = in_order(held.cidrs(), &families);
     if !families.is_empty() && !blocks.iter().map(|block| block.family()).eq(families.iter().copied()) {
         return Err(refused(format!("which needs {}", listed(families))).into());

@@ -289,6 +289,9 @@ fn blocks_and_status_from_a_cloud() {
             answered(gce()).rival("10.8.0.7/32").unseen(|world| world.ignores_refuse_overlap = true),
             "take 10.8.0.0/24; holders; Conflict; CIDRConflict on a",
         ),
+        (answered(gce()).held(A, "10.8.0.0/24", "", ""), "get a; take 10.8.0.0/24; patch 10.8.0.0/24; set network"),
+        (answered(gce()).held(A, "10.9.0.0/24", "", ""), "get a; Refused; CIDRAssignmentFailed on a"),
+        (answered(gce()).held(A, "fd00::/64", "", ""), "get a; Refused; CIDRAssignmentFailed on a"),
         (answered(mixed()), "allocate; take 10.0.0.0/24, fd08::/80; patch 10.0.0.0/24, fd08::/80"),
         // A Node that waits for blocks still gets its addresses.
         (full(), "allocate; ask the cloud; NoRoom; CIDRNotAvailable on a"),
