@@ -9,7 +9,7 @@ use crate::nodes::{
         pass::{Goal, Pass},
         problem::{Problem, Remedy},
         reconcile::{Decision, decide_and_claim},
-        warnings,
+        sweep, warnings,
     },
     model::{node::Node, settings::Settings, state::State},
 };
@@ -79,7 +79,11 @@ impl Scene {
     }
 
     fn run(&mut self) -> String {
-        let (mut pass, mut steps) = (Pass::new(&mut self.state, "a".into(), Goal::Reconcile), Vec::new());
+        self.run_for("a")
+    }
+
+    fn run_for(&mut self, name: &str) -> String {
+        let (mut pass, mut steps) = (Pass::new(&mut self.state, name.into(), Goal::Reconcile), Vec::new());
         let outcome = loop {
             let action = match decide_and_claim(&mut self.state, &pass) {
                 Decision::Call(action) => *action,
@@ -191,6 +195,16 @@ fn a_block_that_another_owner_has_is_never_written() {
             "allocate; get b; live b; patch 10.0.0.0/24",
         ),
     ]);
+}
+
+#[test]
+fn the_block_of_a_patch_that_may_yet_land_goes_to_no_other_node_after_the_store_is_lost() {
+    let mut scene = scene(POOL).node("a", "").node("b", "").failing("patch", false);
+    assert_eq!(scene.run_for("b"), "allocate; patch 10.0.0.0/24; live b; CallFailed; CIDRAssignmentFailed on b");
+    scene.world.lose_store();
+    scene.world.fill_cache(&mut scene.state);
+    assert_eq!(sweep::unrecorded(&scene.state), ["b"]);
+    assert!(scene.run().ends_with("patch 10.0.1.0/24"));
 }
 
 #[test]
