@@ -1,20 +1,39 @@
 //! The README's commands work as typed.
 
-use crate::support::{Server, assert_mentions, run, words};
+use crate::{
+    support::{
+        Server, assert_mentions,
+        manual::{Example, examples},
+        run, words,
+    },
+    task_pages::shell,
+};
 
 const README: &str = include_str!("../../README.md");
+
+/// Starts the README's server, and types those commands of its short run that use this program.
+async fn try_it(program: &str) -> Server {
+    let flags = README.lines().find_map(|line| line.strip_prefix("cargo run -- ")).unwrap();
+    let server = Server::start(flags.split('#').next().unwrap()).await;
+    let steps: Vec<_> = examples("../README.md", "Try it", "Is it for you?")
+        .into_iter()
+        .filter(|step| step.commands.starts_with(program))
+        .map(|step| Example { commands: step.commands.replace("127.0.0.1:7431", &server.address), ..step })
+        .collect();
+    shell(&server).follow(&steps).await;
+    assert_eq!(server.held_by("web-01").await, "10.32.0.0/24");
+    server
+}
+
+#[tokio::test]
+async fn the_short_run_prints_what_it_shows() {
+    try_it("cidrctl").await;
+}
 
 #[tokio::test]
 #[ignore = "needs grpcurl; run tests/run"]
 async fn the_grpcurl_lines_work_by_reflection_alone() {
-    let flags = README.lines().find_map(|line| line.strip_prefix("cargo run -- ")).unwrap();
-    let server = Server::start(flags.split('#').next().unwrap()).await;
-    let lines = README.lines().filter(|line| line.starts_with("grpcurl "));
-    let output: String = lines
-        .map(|line| run(words("sh", "-c").arg(line.replace("127.0.0.1:7431", &server.address)), "").ok())
-        .collect();
-    assert_mentions(output, &["\"cidr\": \"10.32.0.0/24\""]);
-
+    let server = try_it("grpcurl").await;
     let grpcurl =
         |line: &str| run(&mut words("grpcurl", &format!("-plaintext {}", line.replace("SERVER", &server.address))), "");
     assert_mentions(grpcurl("SERVER list").ok(), &["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"]);
