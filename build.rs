@@ -13,6 +13,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out_dir.join("methods.txt"), methods.map(|method| format!("{}\n", method.name())).collect::<String>())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
+    for oneof in [".cidrd.v1.Operation.request", ".cidrd.v1.OperationResult.response"] {
+        messages.enum_attribute(oneof, "#[allow(clippy::large_enum_variant)]");
+    }
     tonic_prost_build::configure()
         .build_server(false)
         .build_transport(false)

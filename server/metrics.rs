@@ -33,6 +33,7 @@ pub struct Metrics {
     full: Gauges,
     conflicts: Gauges,
     paused: Gauges,
+    expiring: Gauges,
 }
 
 /// The names of gRPC's status codes, so that counting a call allocates nothing.
@@ -73,6 +74,7 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
             Gauges::default(),
         ),
         paused: register(r, "pool_paused", "Whether a pool is paused", Gauges::default()),
+        expiring: register(r, "allocations_expiring", "Allocations that expire within 24 hours", Gauges::default()),
         registry,
     }
 });
@@ -83,6 +85,8 @@ pub struct State {
     pub is_leading: bool,
     pub store_bytes: Option<u64>,
     pub pools: Vec<Pool>,
+    /// By space.
+    pub expiring: Vec<(String, usize)>,
     /// By space and family.
     pub conflicts_outside_pools: Vec<(String, cidrd::Family, u64)>,
 }
@@ -94,8 +98,11 @@ impl Metrics {
         if let Some(bytes) = state.store_bytes {
             self.store_bytes.get_or_create(&Labels::new()).set(bytes as f64);
         }
-        for gauges in [&self.blocks, &self.full, &self.conflicts, &self.paused] {
+        for gauges in [&self.blocks, &self.full, &self.conflicts, &self.paused, &self.expiring] {
             gauges.clear();
+        }
+        for (space, count) in state.expiring {
+            self.expiring.get_or_create(&vec![("space", space)]).set(count as f64);
         }
         state.pools.iter().for_each(|pool| self.observe_pool(pool));
         for (space, family, count) in state.conflicts_outside_pools {

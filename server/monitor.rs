@@ -14,6 +14,8 @@ use crate::{
     replica::RoleChanges,
 };
 
+const SOON: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
+
 #[derive(Clone)]
 pub struct Monitor {
     pub roles: RoleChanges,
@@ -28,23 +30,28 @@ impl Monitored for Monitor {
 
     async fn metrics(&self) -> &'static Registry {
         let engine = self.roles.borrow().engine();
-        let read = |ledger: &mut Ledger, _| {
+        let read = |ledger: &mut Ledger, now| {
             let start = OwnerKey::default();
             let pools = ledger.pools_at(None, ledger.log().revision(), &start);
-            (Vec::from_iter(pools.into_iter().flatten()), ledger.conflicts_outside_pools())
+            (
+                Vec::from_iter(pools.into_iter().flatten()),
+                ledger.conflicts_outside_pools(),
+                ledger.expiring_before(now + SOON),
+            )
         };
         let usage = match engine {
             Some(engine) => engine.run(read).await.ok(),
             None => None,
         };
         let is_leading = usage.is_some();
-        let (pools, conflicts_outside_pools) = usage.unwrap_or_default();
+        let (pools, conflicts_outside_pools, expiring) = usage.unwrap_or_default();
         let store_bytes = self.data_dir.as_deref().map(size);
         METRICS.with_state(State {
             is_serving: self.is_ready(),
             is_leading,
             store_bytes,
             pools,
+            expiring,
             conflicts_outside_pools,
         })
     }

@@ -42,22 +42,23 @@ pub use model::cidr_index;
 pub use model::{
     DEFAULT_SPACE, OUT_OF_SCOPE,
     allocation::{
-        AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Conflict, ReleaseOutcome,
-        ReleaseRequest,
+        AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Conflict, Expiry, ReleaseOutcome,
+        ReleaseRequest, TransferRequest, UpdateAllocationRequest,
     },
     cidr::{AddressError, Cidr, Family, parse_address},
     count::Count,
-    event::{Change, Event, EventKind, History},
+    event::{Cause, Change, Event, EventKind, History},
     filter::Filter,
     labels::Labels,
     pool::{
-        CreatePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, SavedPool, Strategy, UpdatePoolRequest,
-        Usage,
+        CreatePoolRequest, DeletePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, SavedPool, Strategy,
+        UpdatePoolRequest, Usage,
     },
     revision::Revision,
     selector::{Selector, SelectorError},
     span::Span,
     text::UnknownWord,
+    transaction::{Operation, Outcome},
 };
 #[doc(hidden)]
 pub use rpc::pem;

@@ -22,6 +22,9 @@ impl Scope {
 
     pub fn show_event(&self, event: &Event) -> proto::Event {
         let mut message = event.encode();
+        if event.other_owner.as_ref().is_some_and(|owner| !self.has_owner(owner)) {
+            message.other_owner = OUT_OF_SCOPE.into();
+        }
         for allocation in message.allocation.iter_mut().chain(&mut message.previous_allocation) {
             self.redact_allocation(allocation);
         }

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::format::{Header, Line, VERSION, hex};
 use crate::{
-    ledger::{Facts, Refusal, limits},
+    ledger::{Facts, Refusal, expiry, limits},
     store::record,
 };
 
@@ -89,7 +89,11 @@ impl Importer {
             let problem = format!("{:?} has two allocations", twice.owner);
             return Err(BackupError::Line { number: self.line_number, problem });
         }
-        facts.allocations.iter_mut().for_each(|allocation| allocation.revision = revision.clone());
+        for allocation in &mut facts.allocations {
+            allocation.revision = revision.clone();
+            // The backup misses the renewals that were made after it.
+            expiry::extend(allocation, now);
+        }
         Ok(Facts { revision, oldest_time: Some(now), ..facts })
     }
 
@@ -129,6 +133,8 @@ impl Importer {
                 let allocation = allocation.restore(&facts.revision)?;
                 let mut as_request = AdoptRequest::new(&allocation.owner, allocation.cidrs()).space(&allocation.space);
                 (as_request.uid, as_request.labels) = (allocation.uid.clone(), allocation.labels.clone());
+                as_request.description.clone_from(&allocation.description);
+                as_request.ttl = allocation.expiry.map(|expiry| expiry.ttl);
                 limits::adopt(&as_request)?;
                 facts.allocations.push(allocation);
             }

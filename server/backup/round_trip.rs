@@ -54,6 +54,7 @@ fn pool(random: &mut Rng, revision: Revision) -> Pool {
         selector: random.choice(["", "rack=a", "rack in (a,b),!spot"]).unwrap().parse().unwrap(),
         priority: random.i32(..),
         labels: labels(random),
+        description: text(random),
         management: random.bool().then_some(management),
         ranges,
     };
@@ -72,6 +73,9 @@ fn allocation(random: &mut Rng, revision: Revision) -> Allocation {
     }
     (allocation.labels, allocation.uid) = (labels(random).into_iter().collect(), random.bool().then(|| text(random)));
     allocation.revision = revision;
+    allocation.description = text(random);
+    allocation.expiry =
+        random.bool().then(|| crate::ledger::expiry::after(Duration::from_nanos(random.u64(1..1 << 50)), created));
     allocation
 }
 

@@ -7,7 +7,10 @@
 #[cfg(test)]
 mod tests;
 
-use std::time::SystemTime;
+use std::{
+    convert::Infallible,
+    time::{Duration, SystemTime},
+};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -22,6 +25,11 @@ use crate::{
 pub const QUEUE_DEPTH: usize = 4096;
 /// Bounds how long the first command of a batch waits for the last.
 const BATCH_COMMANDS: usize = 512;
+
+/// The most that expire in one round, so that a mass expiry holds no call up for long.
+const EXPIRIES: usize = 2048;
+/// How often an idle server looks at the clock. Sleeping until the next expiry would miss a jump of the clock.
+const TICK: Duration = Duration::from_millis(200);
 
 /// Why the engine gave no verdict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -48,6 +56,8 @@ enum Command {
 pub struct Engine {
     queue: mpsc::Sender<Command>,
     log: watch::Receiver<Log>,
+    /// When the writer next has work of its own.
+    due: watch::Receiver<Option<SystemTime>>,
 }
 
 pub struct Writer {
@@ -56,12 +66,17 @@ pub struct Writer {
     retention: Retention,
     queue: mpsc::Receiver<Command>,
     log: watch::Sender<Log>,
+    due: watch::Sender<Option<SystemTime>>,
 }
 
 pub fn new(storage: LedgerStore, ledger: Ledger, retention: Retention) -> (Engine, Writer) {
     let (commands, queue) = mpsc::channel(QUEUE_DEPTH);
     let (publisher, log) = watch::channel(ledger.log().clone());
-    (Engine { queue: commands, log }, Writer { ledger, storage, retention, queue, log: publisher })
+    let due = watch::Sender::new(ledger.next_expiry());
+    (
+        Engine { queue: commands, log, due: due.subscribe() },
+        Writer { ledger, storage, retention, queue, log: publisher, due },
+    )
 }
 
 impl Engine {
@@ -83,6 +98,16 @@ impl Engine {
     pub async fn replace(&self, ledger: Ledger) -> Result<Result<(), Refusal>, Unavailable> {
         let (sender, receiver) = oneshot::channel();
         self.submit(Command::Replace(Box::new(ledger), sender), receiver).await
+    }
+
+    /// Wakes the writer whenever something has come due. Calls wake it too, so this matters on an idle server.
+    pub async fn tick(&self) -> Infallible {
+        loop {
+            let is_due = self.due.borrow().is_some_and(|due| due <= SystemTime::now());
+            if !is_due || self.run(|_, _| ()).await.is_err() {
+                tokio::time::sleep(TICK).await;
+            }
+        }
     }
 
     /// The committed log. Readers follow it at their own pace, and never hold the writer up.
@@ -108,6 +133,7 @@ impl Writer {
             let now = SystemTime::now();
             self.ledger.end_cooldowns(now);
             self.ledger.trim(&self.retention, now);
+            self.ledger.expire(now, EXPIRIES);
             let mut replies = Vec::new();
             for command in commands.drain(..) {
                 match command {
@@ -135,6 +161,7 @@ impl Writer {
             METRICS.commit_seconds.observe(started.elapsed().as_secs_f64());
             METRICS.commit_commands.observe(count as f64);
         }
+        self.due.send_replace(self.ledger.next_expiry());
         let committed = self.ledger.log();
         if self.log.borrow().revision() != committed.revision() {
             self.log.send_replace(committed.clone());

@@ -59,9 +59,8 @@ impl Rig {
     fn adopt(&self, owner: &str) -> impl Future<Output = Result<bool, Unavailable>> + Unpin + use<> {
         let (engine, request) =
             (self.engine.clone(), AdoptRequest::new(owner, [Cidr::parse_block("10.0.0.1").unwrap()]));
-        let adopt = move |ledger: &mut Ledger, now| {
-            ledger.adopt(&Call { now, caller: String::new(), validate_only: false }, &request).is_ok()
-        };
+        let adopt =
+            move |ledger: &mut Ledger, now| ledger.adopt(&Call { now, caller: String::new() }, &request).is_ok();
         let mut reply = Box::pin(futures::future::maybe_done(async move { engine.run(adopt).await }));
         reply.as_mut().now_or_never();
         Box::pin(async move {

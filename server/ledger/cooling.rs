@@ -1,17 +1,15 @@
 //! Freed blocks that wait out a cooldown.
 
-use std::{
-    collections::BTreeSet,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
 use cidrd::{Cidr, cidr_index::CidrIndex};
 
 use super::CoolingBlock;
 
-/// Each with the end of its cooldown. A clone is a snapshot, and costs nothing until one side changes.
-pub type CoolingBlocks = imbl::OrdMap<Cidr, Arc<(CoolingBlock, SystemTime)>>;
+/// A block, with the end of its cooldown.
+pub type CoolingEntry = Arc<(CoolingBlock, SystemTime)>;
+/// A clone is a snapshot, and costs nothing until one side changes.
+pub type CoolingBlocks = imbl::OrdMap<Cidr, CoolingEntry>;
 
 #[derive(Default)]
 pub struct Cooling {
@@ -21,20 +19,19 @@ pub struct Cooling {
 }
 
 impl Cooling {
-    /// Replaces any entry for the same block: only its last owner may have it back.
-    pub fn insert(&mut self, block: CoolingBlock, cooldown: Duration) {
-        let (cidr, end) = (block.cidr, block.since + cooldown);
-        self.remove(cidr);
-        self.by_address.insert(cidr, ());
-        self.by_end.insert((end, cidr));
-        self.blocks.insert(cidr, (block, end).into());
-    }
-
-    pub fn remove(&mut self, cidr: Cidr) -> Option<CoolingBlock> {
-        let (block, end) = Arc::unwrap_or_clone(self.blocks.remove(&cidr)?);
-        self.by_address.remove(cidr, ());
-        self.by_end.remove(&(end, cidr));
-        Some(block)
+    /// Sets or removes a block's entry, and returns the one that it had. Only its last owner may have a block back.
+    pub fn replace(&mut self, cidr: Cidr, entry: Option<CoolingEntry>) -> Option<CoolingEntry> {
+        let before = self.blocks.remove(&cidr);
+        if let Some((_, end)) = before.as_deref() {
+            self.by_address.remove(cidr, ());
+            self.by_end.remove(&(*end, cidr));
+        }
+        if let Some(entry) = entry {
+            self.by_address.insert(cidr, ());
+            self.by_end.insert((entry.1, cidr));
+            self.blocks.insert(cidr, entry);
+        }
+        before
     }
 
     /// The blocks that overlap `cidr`, each with the end of its cooldown.

@@ -1,13 +1,13 @@
 //! The commands on allocations.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use cidrd::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Change, Cidr, Event, EventKind, Labels,
-    ReleaseOutcome, ReleaseRequest, Revision,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Cause, Change, Cidr, Event, EventKind,
+    Labels, ReleaseOutcome, ReleaseRequest, Revision,
 };
 
-use super::{Call, Cursor, Ledger, Refusal, Write, choose::Chooser, is_current, space::Space};
+use super::{Call, Cursor, Ledger, Refusal, Write, choose::Chooser, expiry, is_current, space::Space};
 
 const CONFLICTS_SHOWN: usize = 16;
 
@@ -17,6 +17,8 @@ struct Claim<'a> {
     owner: &'a str,
     uid: &'a Option<String>,
     labels: &'a Labels,
+    description: &'a str,
+    ttl: Option<Duration>,
     revision: Option<&'a Revision>,
 }
 
@@ -33,8 +35,9 @@ impl Ledger {
         request: &AllocateRequest,
         may_choose: &dyn Fn(&str) -> bool,
     ) -> Result<Arc<Allocation>, Refusal> {
-        let AllocateRequest { space, owner, uid, labels, .. } = request;
-        let claim = Claim { space, owner, uid, labels, revision: request.revision.as_ref() };
+        let AllocateRequest { space, owner, uid, labels, description, .. } = request;
+        let claim =
+            Claim { space, owner, uid, labels, description, ttl: request.ttl, revision: request.revision.as_ref() };
         let Some(held) = self.held_by(space, owner) else {
             claim.check(None)?;
             let empty = Space::default();
@@ -60,8 +63,9 @@ impl Ledger {
     }
 
     pub fn adopt(&mut self, call: &Call, request: &AdoptRequest) -> Result<Adopted, Refusal> {
-        let AdoptRequest { space, owner, uid, labels, .. } = request;
-        let claim = Claim { space, owner, uid, labels, revision: request.revision.as_ref() };
+        let AdoptRequest { space, owner, uid, labels, description, .. } = request;
+        let claim =
+            Claim { space, owner, uid, labels, description, ttl: request.ttl, revision: request.revision.as_ref() };
         let held = self.held_by(space, owner);
         if request.keep_held
             && let Some(held) = held.as_ref().filter(|held| held.cidrs().any(|cidr| !request.blocks.contains(&cidr)))
@@ -75,11 +79,7 @@ impl Ledger {
         }
         let draft = self.draft(call, &claim, held.as_deref(), request.blocks.iter().copied());
         let allocation = match held {
-            Some(held)
-                if held.cidrs().eq(draft.cidrs()) && (&held.uid, &held.labels) == (&draft.uid, &draft.labels) =>
-            {
-                held
-            }
+            Some(held) if is_unchanged(&held, &draft) => held,
             held => {
                 claim.check(held.as_deref())?;
                 self.grant(call, EventKind::Adopted, held, draft, Vec::new())
@@ -108,7 +108,7 @@ impl Ledger {
         {
             return ReleaseOutcome::Stale(allocation);
         }
-        self.change_allocation(call, EventKind::Released, Change::Removed(held), Vec::new());
+        self.change_allocation(self.new_event(call, EventKind::Released), Change::Removed(held), Vec::new());
         ReleaseOutcome::Released(allocation)
     }
 
@@ -116,7 +116,7 @@ impl Ledger {
         self.spaces.get(space)?.allocations().get(owner).cloned()
     }
 
-    /// The allocation as it would be with these blocks. A uid or labels that the request leaves out are kept.
+    /// The allocation as it would be with these blocks. What the request leaves out is kept.
     fn draft(
         &self,
         call: &Call,
@@ -126,7 +126,13 @@ impl Ledger {
     ) -> Allocation {
         let new = || Allocation::new(claim.space.to_owned(), claim.owner.to_owned(), call.now);
         let mut allocation = held.cloned().unwrap_or_else(new);
-        allocation.revision = self.next_revision(call);
+        (allocation.revision, allocation.restored_revision) = (self.next_revision(), None);
+        // A new incarnation did not ask for its predecessor's expiry, and may be a Node that must never lose its range.
+        allocation.expiry.take_if(|_| claim.uid.is_some() && *claim.uid != allocation.uid);
+        allocation.expiry = claim.ttl.map(|ttl| expiry::after(ttl, call.now)).or(allocation.expiry);
+        if !claim.description.is_empty() {
+            claim.description.clone_into(&mut allocation.description);
+        }
         allocation.uid = claim.uid.clone().or(allocation.uid);
         if !claim.labels.is_empty() {
             allocation.labels = claim.labels.clone();
@@ -150,21 +156,18 @@ impl Ledger {
         cursors: Vec<Cursor>,
     ) -> Arc<Allocation> {
         let after = Arc::new(after);
-        self.change_allocation(call, kind, Change::replacing(before, after.clone()), cursors);
+        self.change_allocation(self.new_event(call, kind), Change::replacing(before, after.clone()), cursors);
         after
     }
 
-    fn change_allocation(&mut self, call: &Call, kind: EventKind, change: Change<Allocation>, cursors: Vec<Cursor>) {
-        if call.validate_only {
-            return;
-        }
+    pub(super) fn change_allocation(&mut self, mut event: Event, change: Change<Allocation>, cursors: Vec<Cursor>) {
         let subject = change.subject();
+        let cooling_since = (event.cause != Some(Cause::Transferred)).then_some(event.time);
         let mut writes = self.in_space(&subject.space, |space| {
             cursors.iter().for_each(|cursor| space.move_cursor(cursor));
-            space.set_allocation(&subject.owner, change.after().cloned(), call.now)
+            space.set_allocation(&subject.owner, change.after().cloned(), cooling_since)
         });
         writes.extend(cursors.into_iter().map(Write::Cursor));
-        let mut event = Event::new(self.next_revision(call), call.now, call.caller.clone(), kind);
         event.allocation = Some(change);
         self.record(event, writes);
     }
@@ -195,6 +198,14 @@ impl Claim<'_> {
             None => Ok(()),
         }
     }
+}
+
+/// Whether an Adopt is a repeat. The same `ttl` again is no renewal.
+fn is_unchanged(held: &Allocation, draft: &Allocation) -> bool {
+    let ttl = |allocation: &Allocation| allocation.expiry.map(|expiry| expiry.ttl);
+    held.cidrs().eq(draft.cidrs())
+        && (&held.uid, &held.labels, &held.description, ttl(held))
+            == (&draft.uid, &draft.labels, &draft.description, ttl(draft))
 }
 
 /// Whether the blocks that are held are the ones that a repeated request asks for.

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use cidrd::{AdoptRequest, AllocateRequest, Family, Filter, Labels, PoolSpec, ReleaseRequest, wire::excerpt};
+use cidrd::{
+    AdoptRequest, AllocateRequest, Family, Filter, Labels, PoolSpec, ReleaseRequest, TransferRequest,
+    UpdateAllocationRequest, wire::excerpt,
+};
 
 use super::Refusal;
 
@@ -17,6 +20,8 @@ pub const EXCLUSIONS: usize = 4096;
 pub const MANAGED_EXCLUSIONS: usize = 256;
 pub const SELECTOR_BYTES: usize = 4096;
 pub const COOLDOWN: Duration = Duration::from_secs(3650 * 86_400);
+pub const TTL: Duration = Duration::from_secs(3650 * 86_400);
+pub const DESCRIPTION_BYTES: usize = 1024;
 pub const MATCH_LABELS: usize = 1024;
 pub const AVOIDED: usize = 16_384;
 
@@ -55,7 +60,7 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Refusal> {
     at_most("gateways", spec.gateways.len(), RANGES, "entries")?;
     at_most("exclusions", spec.exclusions.len(), EXCLUSIONS, "entries")?;
     at_most("selector", spec.selector.to_string().len(), SELECTOR_BYTES, "bytes")?;
-    let seconds = |duration: Duration| usize::try_from(duration.as_secs()).unwrap_or(usize::MAX);
+    description_and_ttl(&spec.description, None)?;
     at_most("cooldown", seconds(spec.cooldown), seconds(COOLDOWN), "seconds")?;
     if let Some(management) = &spec.management {
         text("management.manager", &management.manager, UID_BYTES)?;
@@ -68,6 +73,7 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Refusal> {
 pub fn allocate(request: &AllocateRequest) -> Result<(), Refusal> {
     owner(&request.space, &request.owner, request.uid.as_deref())?;
     labels(&request.labels)?;
+    description_and_ttl(&request.description, request.ttl)?;
     at_most("match_labels", request.match_labels.iter().len(), MATCH_LABELS, "entries")?;
     at_most("avoid", request.avoid.len(), AVOIDED, "entries")?;
     request.pool.iter().try_for_each(|pool| name("pool", pool))?;
@@ -95,6 +101,7 @@ pub fn allocate(request: &AllocateRequest) -> Result<(), Refusal> {
 pub fn adopt(request: &AdoptRequest) -> Result<(), Refusal> {
     owner(&request.space, &request.owner, request.uid.as_deref())?;
     labels(&request.labels)?;
+    description_and_ttl(&request.description, request.ttl)?;
     if request.blocks.is_empty() {
         return Err(Refusal::invalid("blocks", "is required; to hold nothing, release the owner"));
     }
@@ -103,6 +110,35 @@ pub fn adopt(request: &AdoptRequest) -> Result<(), Refusal> {
 
 pub fn release(request: &ReleaseRequest) -> Result<(), Refusal> {
     owner(&request.space, &request.owner, request.uid.as_deref())
+}
+
+pub fn update_allocation(request: &UpdateAllocationRequest) -> Result<(), Refusal> {
+    owner(&request.space, &request.owner, request.uid.as_deref())?;
+    request.labels.iter().try_for_each(labels)?;
+    description_and_ttl(request.description.as_deref().unwrap_or_default(), request.ttl.flatten())
+}
+
+pub fn transfer(request: &TransferRequest) -> Result<(), Refusal> {
+    owner(&request.space, &request.owner, request.uid.as_deref())?;
+    text("new_owner", &request.new_owner, OWNER_BYTES)?;
+    request.new_uid.iter().try_for_each(|uid| text("new_uid", uid, UID_BYTES))?;
+    if request.new_owner == request.owner {
+        return Err(Refusal::invalid("new_owner", "is the same as the owner"));
+    }
+    description_and_ttl("", request.ttl)
+}
+
+fn description_and_ttl(description: &str, ttl: Option<Duration>) -> Result<(), Refusal> {
+    at_most("description", description.len(), DESCRIPTION_BYTES, "bytes")?;
+    match ttl {
+        Some(Duration::ZERO) => Err(Refusal::invalid("ttl", "is zero; leave it out for a grant that never expires")),
+        Some(ttl) => at_most("ttl", seconds(ttl), seconds(TTL), "seconds"),
+        None => Ok(()),
+    }
+}
+
+fn seconds(duration: Duration) -> usize {
+    usize::try_from(duration.as_secs()).unwrap_or(usize::MAX)
 }
 
 pub fn filter(filter: &Filter) -> Result<(), Refusal> {

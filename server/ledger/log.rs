@@ -42,6 +42,11 @@ impl Log {
         self.oldest_time
     }
 
+    /// Roughly the memory that its events take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// The earliest revision that the log can continue from.
     pub fn floor(&self) -> Revision {
         self.revision.with_number(self.revision.number() - self.events.len() as u64)
@@ -99,18 +104,40 @@ impl Log {
     }
 }
 
+const RECORD_BYTES: usize = 512;
+const ITEM_BYTES: usize = 64;
+
 /// Roughly the memory that an event keeps alive.
 fn weight(event: &Event) -> usize {
-    const PER_RECORD: usize = 512;
-    const PER_ITEM: usize = 64;
-    let labels = |labels: &Labels| labels.iter().map(|(key, value)| PER_ITEM + key.len() + value.len()).sum::<usize>();
-    let allocation = |allocation: &Allocation| PER_RECORD + allocation.owner.len() + labels(&allocation.labels);
-    let pool = |Pool { spec, .. }: &Pool| {
-        PER_RECORD + PER_ITEM * (spec.ranges.len() + spec.exclusions.len() + spec.selector.len()) + labels(&spec.labels)
-    };
-    let allocations = event.allocation.iter().flat_map(Change::sides).map(allocation);
-    allocations.chain(event.pool.iter().flat_map(Change::sides).map(pool)).sum()
+    let allocations = event.allocation.iter().flat_map(Change::sides).map(allocation_weight);
+    let pools = event.pool.iter().flat_map(Change::sides).map(pool_weight);
+    event.caller.len() + event.other_owner.as_ref().map_or(0, String::len) + allocations.chain(pools).sum::<usize>()
 }
+
+/// Roughly the memory that it takes.
+pub fn allocation_weight(allocation: &Allocation) -> usize {
+    let pools = allocation.blocks.iter().flat_map(|block| block.pool.iter().chain(&block.former_pool));
+    let texts = [&allocation.space, &allocation.owner, &allocation.description].into_iter().chain(&allocation.uid);
+    RECORD_BYTES + texts.chain(pools).map(String::len).sum::<usize>() + labels_weight(&allocation.labels)
+}
+
+/// Roughly the memory that it takes.
+pub fn pool_weight(Pool { spec, .. }: &Pool) -> usize {
+    let managed = spec.management.as_ref().map_or(0, |it| it.ranges.len() + it.exclusions.len());
+    let items = spec.ranges.len() + spec.draining_ranges.len() + spec.gateways.len() + spec.exclusions.len() + managed;
+    let texts = [&spec.space, &spec.name, &spec.description, &spec.selector.to_string()].map(String::len);
+    RECORD_BYTES
+        + ITEM_BYTES * (items + spec.selector.len())
+        + texts.iter().sum::<usize>()
+        + labels_weight(&spec.labels)
+}
+
+fn labels_weight(labels: &Labels) -> usize {
+    labels.iter().map(|(key, value)| ITEM_BYTES + key.len() + value.len()).sum()
+}
+
+/// An entry of [`ReleasedOwners`] as it was before an event.
+pub struct Displaced((String, String), Option<Arc<Event>>);
 
 /// What each absent owner held last, for as long as the log has its release.
 #[derive(Default)]
@@ -122,12 +149,21 @@ impl ReleasedOwners {
         Some(event.allocation.as_ref()?.subject())
     }
 
-    pub fn note(&mut self, event: &Arc<Event>) {
-        match &event.allocation {
-            Some(Change::Removed(freed)) => drop(self.0.insert(key(freed), event.clone())),
-            Some(Change::Created(granted)) => drop(self.0.remove(&key(granted))),
-            _ => {}
+    pub fn note(&mut self, event: &Arc<Event>) -> Option<Displaced> {
+        let change = event.allocation.as_ref()?;
+        let key = key(change.subject());
+        match change {
+            Change::Removed(_) => Some(Displaced(key.clone(), self.0.insert(key, event.clone()))),
+            Change::Created(_) => self.0.remove(&key).map(|release| Displaced(key, Some(release))),
+            Change::Updated { .. } => None,
         }
+    }
+
+    pub fn put_back(&mut self, Displaced(key, release): Displaced) {
+        match release {
+            Some(release) => self.0.insert(key, release),
+            None => self.0.remove(&key),
+        };
     }
 
     pub fn forget(&mut self, event: &Arc<Event>) {

@@ -7,6 +7,7 @@
 
 mod choose;
 mod cooling;
+pub mod expiry;
 mod free_space;
 mod grants;
 pub mod limits;
@@ -19,24 +20,26 @@ mod snapshot;
 mod space;
 #[cfg(test)]
 mod tests;
+mod transaction;
+mod updates;
 
 use std::{collections::BTreeMap, mem, sync::Arc, time::SystemTime};
 
-use cidrd::{Allocation, Cidr, Event, Pool, Revision};
+use cidrd::{Allocation, Cidr, Event, EventKind, Pool, Revision};
 
-use self::{log::ReleasedOwners, space::Space};
+use self::{log::ReleasedOwners, space::Space, transaction::Checkpoint};
 pub use self::{
-    log::{Log, Retention},
+    log::{Log, Retention, allocation_weight, pool_weight},
     refusal::Refusal,
     snapshot::{Backup, OwnerKey, Snapshot},
+    transaction::Mode,
 };
 
-/// Who runs a command, when, and whether it is a dry run.
+/// Who runs a command, and when.
 #[derive(Debug, Clone)]
 pub struct Call {
     pub now: SystemTime,
     pub caller: String,
-    pub validate_only: bool,
 }
 
 /// A freed block that waits out its pool's cooldown.
@@ -61,6 +64,8 @@ pub struct Cursor {
 pub enum Write {
     /// Adds an event to the log, and stores or removes the pool or allocation that it is about.
     Event(Arc<Event>),
+    /// Stores an allocation again at the same revision, with no event.
+    Allocation(Arc<Allocation>),
     Cursor(Cursor),
     Cooling(CoolingBlock),
     Cooled {
@@ -92,7 +97,10 @@ pub struct Ledger {
     released_owners: ReleasedOwners,
     /// No cooldown ends before this.
     next_cooldown_end: Option<SystemTime>,
-    /// Each inner list is one command's, and must be stored whole or not at all.
+    /// No allocation expires before this.
+    next_expiry: Option<SystemTime>,
+    checkpoint: Option<Checkpoint>,
+    /// Each inner list is one command's or one transaction's, and must be stored whole or not at all.
     writes: Vec<Vec<Write>>,
 }
 
@@ -118,9 +126,10 @@ impl Ledger {
 
         let mut released_owners = ReleasedOwners::default();
         let log = Log::new(facts.revision, facts.oldest_time, facts.events);
-        log.events().for_each(|event| released_owners.note(event));
+        log.events().for_each(|event| drop(released_owners.note(event)));
         let next_cooldown_end = spaces.values().filter_map(Space::next_cooldown_end).min();
-        Self { spaces, log, released_owners, next_cooldown_end, writes: Vec::new() }
+        let next_expiry = spaces.values().filter_map(Space::next_expiry).min();
+        Self { spaces, log, released_owners, next_cooldown_end, next_expiry, checkpoint: None, writes: Vec::new() }
     }
 
     pub fn log(&self) -> &Log {
@@ -165,18 +174,25 @@ impl Ledger {
         mem::take(&mut self.writes)
     }
 
-    /// The revision that a change gets. A dry run's is 0, so that it can never match a real one.
-    fn next_revision(&self, call: &Call) -> Revision {
+    fn next_revision(&self) -> Revision {
         let current = self.log.revision();
-        current.with_number(if call.validate_only { 0 } else { current.number() + 1 })
+        current.with_number(current.number() + 1)
+    }
+
+    fn new_event(&self, call: &Call, kind: EventKind) -> Event {
+        Event::new(self.next_revision(), call.now, call.caller.clone(), kind)
     }
 
     /// Runs `change` on a space, which exists only while something is in it.
     fn in_space<T>(&mut self, name: &str, change: impl FnOnce(&mut Space) -> T) -> T {
         let space = self.spaces.entry(name.to_owned()).or_default();
+        if self.checkpoint.as_mut().is_some_and(|checkpoint| checkpoint.spaces.insert(name.to_owned())) {
+            space.begin_transaction();
+        }
         let outcome = change(space);
+        self.next_expiry = self.next_expiry.into_iter().chain(space.next_expiry()).min();
         self.next_cooldown_end = self.next_cooldown_end.into_iter().chain(space.next_cooldown_end()).min();
-        if space.is_empty() {
+        if space.is_empty() && self.checkpoint.is_none() {
             self.spaces.remove(name);
         }
         outcome
@@ -184,7 +200,10 @@ impl Ledger {
 
     fn record(&mut self, event: Event, mut writes: Vec<Write>) {
         let event = Arc::new(event);
-        self.released_owners.note(&event);
+        let displaced = self.released_owners.note(&event);
+        if let Some(checkpoint) = &mut self.checkpoint {
+            checkpoint.released_owners.extend(displaced);
+        }
         self.log.push(event.clone());
         writes.push(Write::Event(event));
         self.writes.push(writes);

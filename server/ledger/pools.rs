@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cidrd::{
-    Allocation, Change, Cidr, CreatePoolRequest, Event, EventKind, Family, Pool, PoolField, PoolSpec, Revision,
-    SavedPool, UpdatePoolRequest, cidr_index::CidrIndex,
+    Allocation, Change, Cidr, CreatePoolRequest, EventKind, Family, Pool, PoolField, PoolSpec, Revision, SavedPool,
+    UpdatePoolRequest, cidr_index::CidrIndex,
 };
 
 use super::{
@@ -113,11 +113,9 @@ impl Ledger {
         if held > 0 {
             return Err(Refusal::PoolInUse { pool: name.to_owned(), held });
         }
-        if !call.validate_only {
-            let change = Change::Removed(state.pool.clone());
-            self.in_space(space_name, |space| space.set_pool(name, None));
-            self.record_pool(call, EventKind::PoolDeleted, change, Vec::new());
-        }
+        let change = Change::Removed(state.pool.clone());
+        self.in_space(space_name, |space| space.set_pool(name, None));
+        self.record_pool(call, EventKind::PoolDeleted, change, Vec::new());
         Ok(())
     }
 
@@ -149,33 +147,22 @@ impl Ledger {
     }
 
     fn save_pool(&mut self, call: &Call, before: Option<Arc<Pool>>, spec: PoolSpec, cursors: Vec<Cursor>) -> SavedPool {
-        let pool = Arc::new(Pool::new(spec, self.next_revision(call)));
-        let name = &pool.spec.name;
-        // A dry run is made and undone, so that it reports the very usage that the real one would.
-        let report = self.in_space(&pool.spec.space, |space| {
+        let pool = Arc::new(Pool::new(spec, self.next_revision()));
+        let (name, was_paused) = (&pool.spec.name, before.as_ref().is_some_and(|before| before.spec.paused));
+        let (report, mut writes) = self.in_space(&pool.spec.space, |space| {
+            let waiting = if was_paused { space.expiring_in(name) } else { Default::default() };
             space.set_pool(name, Some(pool.clone()));
-            let report = space.pool(name).map(|state| space.report(state));
-            if call.validate_only {
-                space.set_pool(name, before.clone());
-            } else {
-                cursors.iter().for_each(|cursor| space.move_cursor(cursor));
-            }
-            report
+            cursors.iter().for_each(|cursor| space.move_cursor(cursor));
+            (space.pool(name).map(|state| space.report(state)), space.extend_resumed(waiting, call.now))
         });
-        if !call.validate_only {
-            let kind = if before.is_some() { EventKind::PoolUpdated } else { EventKind::PoolCreated };
-            self.record_pool(
-                call,
-                kind,
-                Change::replacing(before, pool),
-                cursors.into_iter().map(Write::Cursor).collect(),
-            );
-        }
+        writes.extend(cursors.into_iter().map(Write::Cursor));
+        let kind = if before.is_some() { EventKind::PoolUpdated } else { EventKind::PoolCreated };
+        self.record_pool(call, kind, Change::replacing(before, pool), writes);
         saved(report.unwrap_or_default())
     }
 
     fn record_pool(&mut self, call: &Call, kind: EventKind, change: Change<Pool>, writes: Vec<Write>) {
-        let mut event = Event::new(self.next_revision(call), call.now, call.caller.clone(), kind);
+        let mut event = self.new_event(call, kind);
         event.pool = Some(change);
         self.record(event, writes);
     }

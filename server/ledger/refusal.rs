@@ -46,6 +46,8 @@ pub enum Refusal {
         listed(held)
     )]
     UidConflict { owner: String, held: Vec<Cidr>, held_uid: String, revision: u64 },
+    #[error("{owner:?} has the uid {held_uid:?}, and not the one that was given; read it again")]
+    UidMismatch { owner: String, held_uid: String, revision: u64 },
     #[error("{cidr} is taken: {holder:?} holds {block}; ask for another block")]
     BlockTaken { cidr: Cidr, block: Cidr, holder: String },
     #[error("{subject:?} is not at revision {expected} of this epoch; read it again, and retry")]

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use crate::ledger::{Call, Facts, Ledger, Refusal};
 
 fn call() -> Call {
-    Call { now: SystemTime::now(), caller: "--pool".into(), validate_only: false }
+    Call { now: SystemTime::now(), caller: "--pool".into() }
 }
 
 /// Tries the flags on an empty ledger, so that a mistake in them is found before the store is touched.

@@ -42,9 +42,12 @@ impl Leader<'_> {
         let revision = ledger.log().revision().clone();
         let (engine, writer) = engine::new(storage, ledger, self.retention.clone());
         let writer = spawn_blocking(|| writer.run());
-        self.leadership.set(ReplicaRole::Leader(engine, secret));
+        self.leadership.set(ReplicaRole::Leader(engine.clone(), secret));
         tracing::info!(epoch = revision.epoch(), revision = revision.number(), "serving");
         // The role holds an engine, so the writer ends only by failing.
-        Err(writer.await.ok().and_then(Result::err).unwrap_or(StoreError::WriterEnded))
+        tokio::select! {
+            ended = writer => Err(ended.ok().and_then(Result::err).unwrap_or(StoreError::WriterEnded)),
+            never = engine.tick() => match never {},
+        }
     }
 }

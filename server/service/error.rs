@@ -56,6 +56,13 @@ impl Error {
         Self::new(Code::InvalidArgument, Reason::LimitExceeded, message, metadata)
     }
 
+    /// Says which operation of a transaction was refused.
+    pub fn in_operation(mut self, index: usize) -> Self {
+        self.message = format!("operation {index}: {}", self.message);
+        self.metadata.push(("operation".into(), index.to_string()));
+        self
+    }
+
     pub fn not_serving(why: &str) -> Self {
         Self::new(Code::Unavailable, Reason::NotServing, format!("{why}; retry"), vec![])
     }
@@ -94,7 +101,7 @@ impl From<Refusal> for Error {
             }
             Refusal::RangeInUse { holder, .. } => (FailedPrecondition, Reason::RangeInUse, vec![("holder", holder)]),
             Refusal::OwnerConflict { held, .. } => (AlreadyExists, Reason::OwnerConflict, vec![("held", listed(held))]),
-            Refusal::UidConflict { held_uid, revision, .. } => {
+            Refusal::UidConflict { held_uid, revision, .. } | Refusal::UidMismatch { held_uid, revision, .. } => {
                 (AlreadyExists, Reason::UidConflict, vec![("uid", held_uid), ("revision", revision.to_string())])
             }
             Refusal::BlockTaken { holder, .. } => (AlreadyExists, Reason::BlockTaken, vec![("holder", holder)]),

@@ -33,7 +33,7 @@ pub async fn pools(
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
     let proto::ListPoolsRequest { space, all_spaces, .. } = request;
     let filter = parse_filter(&context.scope, &proto::WatchRequest { space, all_spaces, ..Default::default() })?;
-    context.reserve(LargeReply::Page).await?;
+    context.reserve(LargeReply::PAGE).await?;
     let list = move |ledger: &mut Ledger, scope: &Scope, _| {
         let revision = pager.revision.as_ref().unwrap_or(ledger.log().revision());
         let pools = ledger
@@ -60,7 +60,7 @@ pub async fn allocations(
     limits::labels(&labels)?;
     let space = filter.space.clone();
     let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot(space.as_deref()))).await?;
-    context.reserve(LargeReply::Page).await?;
+    context.reserve(LargeReply::PAGE).await?;
     let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } =
         context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &labels, None)).await??;
     Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
@@ -74,7 +74,7 @@ pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> 
     let time = decode_time("time", time)?;
     let space = filter.space.clone().unwrap_or_default();
     let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot_around(&space, address))).await?;
-    context.reserve(LargeReply::Page).await?;
+    context.reserve(LargeReply::PAGE).await?;
     Ok(context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &Labels::default(), time)).await??)
 }
 
@@ -120,7 +120,7 @@ pub async fn history(
         return Err(Refusal::invalid("end_time", "is before start_time").into());
     }
     let (log, epoch) = context.run(|ledger, _, _| Ok(ledger.log().clone())).await?;
-    context.reserve(LargeReply::Page).await?;
+    context.reserve(LargeReply::PAGE).await?;
     let list = move |scope: &Scope| {
         let after = pager.revision.as_ref().map_or_else(|| log.floor(), |first| first.with_number(pager.start.event));
         let last: &Revision = pager.revision.as_ref().unwrap_or(log.revision());

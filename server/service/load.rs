@@ -20,9 +20,11 @@ pub type Permit = OwnedSemaphorePermit;
 
 /// A reply that can be far larger than its request. The number is the most MiB that it takes to build.
 #[derive(Clone, Copy)]
-pub enum LargeReply {
-    Pool = 1,
-    Page = 12,
+pub struct LargeReply(pub u32);
+
+impl LargeReply {
+    pub const POOL: Self = Self(1);
+    pub const PAGE: Self = Self(12);
 }
 
 pub struct Load {
@@ -60,7 +62,11 @@ impl Load {
 
     /// Waits its turn. The calls that wait are in flight, and so are bounded too.
     pub async fn reserve(&self, reply: LargeReply) -> Result<Permit, Unavailable> {
-        self.reply_mib.clone().acquire_many_owned(reply as u32).await.map_err(|_| Unavailable::NotServing)
+        self.reply_mib
+            .clone()
+            .acquire_many_owned(reply.0.min(REPLY_MIB as u32))
+            .await
+            .map_err(|_| Unavailable::NotServing)
     }
 }
 

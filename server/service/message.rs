@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use cidrd::Operation;
 use futures::stream::BoxStream;
 use prost::{
     Name,
@@ -11,10 +12,14 @@ use prost::{
 use prost_reflect::{DescriptorPool, Kind, MessageDescriptor};
 
 use super::error::Error;
+use crate::ledger::limits;
 
 pub const MESSAGE_BYTES: usize = 4 << 20;
-/// Two bytes on the wire can decode to two hundred in memory, so size alone bounds nothing. No valid request comes near.
-const MESSAGE_VALUES: usize = 65_536;
+/// Of all its lists and maps together. Two bytes on the wire can decode to two hundred in memory, so the size alone
+/// bounds nothing.
+const MESSAGE_ENTRIES: usize = 262_144;
+/// A message of up to this size has too few entries to be worth counting.
+const SMALL_BYTES: usize = 16 << 10;
 
 pub type Messages = BoxStream<'static, Result<Bytes, Error>>;
 
@@ -26,30 +31,41 @@ pub enum Reply {
 pub fn decode<M: Name + Default>(bytes: Bytes) -> Result<M, Error> {
     static API: LazyLock<Option<DescriptorPool>> =
         LazyLock::new(|| DescriptorPool::decode(cidrd::proto::DESCRIPTORS).ok());
-    if bytes.len() > MESSAGE_VALUES
+    if bytes.len() > SMALL_BYTES
         && let Some(descriptor) = API.as_ref().and_then(|api| api.get_message_by_name(&M::full_name()))
     {
-        let mut count = 0;
-        count_values(&descriptor, &bytes, &mut count);
-        if count > MESSAGE_VALUES {
-            return Err(Error::too_large(MESSAGE_VALUES, "values"));
+        let mut counts = Counts::default();
+        counts.add(&descriptor, &bytes);
+        limits::at_most("operations", counts.operations, Operation::MOST_IN_A_TRANSACTION, "entries")?;
+        if counts.entries > MESSAGE_ENTRIES {
+            return Err(Error::too_large(MESSAGE_ENTRIES, "entries"));
         }
     }
     M::decode(bytes).map_err(Error::malformed)
 }
 
-/// Stops past the limit, or where decoding will fail.
-fn count_values(message: &MessageDescriptor, mut bytes: &[u8], count: &mut usize) -> Option<()> {
-    while !bytes.is_empty() && *count <= MESSAGE_VALUES {
-        *count += 1;
-        let (tag, wire_type) = decode_key(&mut bytes).ok()?;
-        match (message.get_field(tag).map(|field| field.kind()), wire_type) {
-            (Some(Kind::Message(inner)), WireType::LengthDelimited) => {
-                let length = decode_varint(&mut bytes).ok()?.try_into().ok()?;
-                count_values(&inner, bytes.split_off(..length)?, count)?;
+#[derive(Default)]
+struct Counts {
+    entries: usize,
+    operations: usize,
+}
+
+impl Counts {
+    /// Stops past the limit, or where decoding will fail.
+    fn add(&mut self, message: &MessageDescriptor, mut bytes: &[u8]) -> Option<()> {
+        while !bytes.is_empty() && self.entries <= MESSAGE_ENTRIES {
+            let (tag, wire_type) = decode_key(&mut bytes).ok()?;
+            let field = message.get_field(tag);
+            self.entries += usize::from(field.as_ref().is_some_and(|field| field.is_list() || field.is_map()));
+            self.operations += usize::from(field.as_ref().is_some_and(|field| field.name() == "operations"));
+            match (field.map(|field| field.kind()), wire_type) {
+                (Some(Kind::Message(inner)), WireType::LengthDelimited) => {
+                    let length = decode_varint(&mut bytes).ok()?.try_into().ok()?;
+                    self.add(&inner, bytes.split_off(..length)?)?;
+                }
+                _ => skip_field(wire_type, tag, &mut bytes, DecodeContext::default()).ok()?,
             }
-            _ => skip_field(wire_type, tag, &mut bytes, DecodeContext::default()).ok()?,
         }
+        Some(())
     }
-    Some(())
 }

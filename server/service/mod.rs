@@ -2,17 +2,18 @@
 //!
 //! Requests and replies cross this boundary as encoded protobuf messages. A transport only frames them.
 
-mod allocations;
 mod backup;
+mod change;
 mod context;
 mod error;
 mod forward;
+mod get;
 mod lists;
 mod load;
 mod message;
 mod operations;
 mod paging;
-mod pools;
+mod transact;
 mod watch;
 
 use std::{future::pending, sync::Arc, time::Instant};

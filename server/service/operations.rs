@@ -6,12 +6,12 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt, future::BoxFuture, str
 use prost::{Message, Name};
 
 use super::{
-    allocations, backup,
+    backup,
     context::Context,
     error::Error,
-    lists,
+    get, lists,
     message::{Messages, Reply, decode},
-    pools, watch,
+    transact, watch,
 };
 use crate::access::Role::{self, Admin, Allocator, Reader};
 
@@ -19,15 +19,19 @@ use crate::access::Role::{self, Admin, Allocator, Reader};
 pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
     let row = |name, role, handler| Operation { name, role, handler };
     vec![
-        row("CreatePool", Admin, unary(pools::create)),
-        row("GetPool", Reader, unary(pools::get)),
+        row("CreatePool", Admin, unary(transact::create_pool)),
+        row("GetPool", Reader, unary(get::pool)),
         row("ListPools", Reader, unary(lists::pools)),
-        row("UpdatePool", Admin, unary(pools::update)),
-        row("DeletePool", Admin, unary(pools::delete)),
-        row("Allocate", Allocator, unary(allocations::allocate)),
-        row("Adopt", Allocator, unary(allocations::adopt)),
-        row("Release", Allocator, unary(allocations::release)),
-        row("GetAllocation", Reader, unary(allocations::get)),
+        row("UpdatePool", Admin, unary(transact::update_pool)),
+        row("DeletePool", Admin, unary(transact::delete_pool)),
+        row("Allocate", Allocator, unary(transact::allocate)),
+        row("Adopt", Allocator, unary(transact::adopt)),
+        row("Release", Allocator, unary(transact::release)),
+        row("UpdateAllocation", Allocator, unary(transact::update_allocation)),
+        row("Transfer", Allocator, unary(transact::transfer)),
+        // Each of its operations also needs the role of its own row.
+        row("Transact", Allocator, unary(|context, request| transact::many(context, request, role_of))),
+        row("GetAllocation", Reader, unary(get::allocation)),
         row("ListAllocations", Reader, unary(lists::allocations)),
         row("Lookup", Reader, unary(lists::lookup)),
         row("Watch", Reader, Handler::Subscription(streaming(watch::start))),
@@ -36,6 +40,10 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("Import", Admin, upload(backup::import)),
     ]
 });
+
+fn role_of(name: &str) -> Role {
+    OPERATIONS.iter().find(|operation| operation.name == name).map_or(Admin, |operation| operation.role)
+}
 
 pub struct Operation {
     pub name: &'static str,

@@ -8,27 +8,23 @@ use super::{Capacity, Key, Op, keys::Generation, record::Head};
 
 /// Events share a record up to about this size, which saves a key for each.
 const PAGE_BYTES: usize = 4096;
+/// Above what a page's key and the head take.
+const PAGE_KEY_BYTES: usize = 128;
 /// What a batch adds to its last command: a page of events, and the head.
 const OWN_OPS: usize = 2;
-/// Above what a store needs around one operation.
-const FRAMING_BYTES: usize = 32;
 
 /// What one command writes.
 #[derive(Default)]
 pub struct Command {
     pub ops: Vec<Op>,
-    /// Its event, with the length in front, and the head that follows from it.
-    pub event: Option<(Vec<u8>, Head)>,
+    /// Its events, each with the length in front, and with the head that follows from it.
+    pub events: Vec<(Vec<u8>, Head)>,
 }
 
 impl Command {
     fn bytes(&self) -> usize {
-        let ops = self.ops.iter().map(|op| match op {
-            Op::Put(key, value) => key.len() + value.len(),
-            Op::Delete(key) => key.len(),
-            Op::DeleteRange(range) => range.start.len() + range.end.len(),
-        });
-        ops.chain(self.event.iter().map(|(event, _)| event.len())).map(|bytes| bytes + FRAMING_BYTES).sum()
+        let events = self.events.iter().map(|(event, _)| event.len() + PAGE_KEY_BYTES);
+        self.ops.iter().map(Op::bytes).chain(events).sum()
     }
 }
 
@@ -52,7 +48,7 @@ impl Batch {
         self.bytes == 0
     }
 
-    /// An empty batch takes any command. The limits on requests see to it that one fits.
+    /// An empty batch takes any command. One that is too large for a commit then goes through the journal.
     pub fn has_room_for(&self, command: &Command, capacity: Capacity) -> bool {
         let ops = self.changes.len() + self.range_deletions.len() + command.ops.len() + OWN_OPS;
         self.is_empty() || (ops <= capacity.ops && self.bytes + command.bytes() <= capacity.bytes)
@@ -67,7 +63,7 @@ impl Batch {
                 Op::DeleteRange(_) => self.range_deletions.push(op),
             }
         }
-        if let Some((event, head)) = command.event {
+        for (event, head) in command.events {
             self.page.extend(event);
             self.head = Some(head);
             if self.page.len() >= PAGE_BYTES {

@@ -77,7 +77,7 @@ fn facts(ledger: &Ledger) -> String {
 
 fn a_ledger_comes_back_after_any_batch_and_after_an_import(open: Open) {
     let (mut storage, mut ledger) = LedgerStore::open(open("ledger")).unwrap();
-    let call = Call { now: SystemTime::now(), caller: "test".into(), validate_only: false };
+    let call = Call { now: SystemTime::now(), caller: "test".into() };
     let mut spec = largest_pool();
     ledger.create_pool(&call, spec.clone().into()).unwrap();
     for priority in 1..4 {

@@ -75,7 +75,9 @@ impl DataDir {
             read => read.map_err(StoreError::io(&path))?,
         };
         match String::from_utf8_lossy(&text).trim().parse() {
-            Ok(1..=FORMAT_VERSION) => Ok(()),
+            Ok(FORMAT_VERSION) => Ok(()),
+            // First, so that an earlier cidrd never opens a folder that this one has changed.
+            Ok(1..FORMAT_VERSION) => self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes()),
             Ok(newer @ 1..) => Err(StoreError::NewerFormat(newer)),
             _ => Err(StoreError::Damaged(format!("{} does not hold a version number", path.display()))),
         }

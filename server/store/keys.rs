@@ -2,6 +2,8 @@
 //!
 //! ```text
 //! m                                    Meta: format, epoch and the live generation
+//! j NUMBER                             A piece of a change that is too large for one commit
+//! k                                    Says that all of those pieces are there
 //! n                                    In sled alone: the number of commits
 //! z LENGTH KEY NUMBER                  In sled alone: the rest of a long value, piece by piece
 //! g GENERATION h                       Head
@@ -23,6 +25,8 @@ use cidrd::{Cidr, Family};
 use super::Key;
 
 pub const META: &[u8] = b"m";
+pub const JOURNAL: &[u8] = b"j";
+pub const JOURNAL_IS_WHOLE: &[u8] = b"k";
 pub const COMMITS: &[u8] = b"n";
 pub const PIECES: &[u8] = b"z";
 

@@ -8,6 +8,7 @@ use prost::Message;
 use super::{
     FORMAT_VERSION, Key, Op, Store, StoreError,
     batch::{Batch, Command},
+    journal,
     keys::{self, Generation},
     record::{self, Floor, Head, Meta},
 };
@@ -35,6 +36,13 @@ impl LedgerStore {
         if meta.format_version > FORMAT_VERSION {
             return Err(StoreError::NewerFormat(meta.format_version));
         }
+        if meta.format_version < FORMAT_VERSION {
+            // Every record of an earlier format is valid in this one. This keeps an earlier cidrd from those to come.
+            let upgraded = Meta { format_version: FORMAT_VERSION, ..meta.clone() };
+            storage.store.commit(vec![put(keys::META.to_vec(), &upgraded)])?;
+            tracing::info!(from = meta.format_version, to = FORMAT_VERSION, "upgraded the store's format");
+        }
+        journal::recover(&mut *storage.store)?;
         storage.generation = Generation(meta.generation);
         let facts = storage.load(&Revision::new(meta.epoch, 0))?;
         storage.drop_other_generations()?;
@@ -139,7 +147,7 @@ impl LedgerStore {
     }
 
     fn commit_in_pieces(&mut self, ops: impl Iterator<Item = Op>) -> Result<(), StoreError> {
-        commit_all(&mut *self.store, self.generation, ops.map(|op| Command { ops: vec![op], event: None }))
+        journal::commit_in_parts(&mut *self.store, ops)
     }
 }
 
@@ -152,11 +160,11 @@ fn commit_all(
     let (mut batch, capacity) = (Batch::new(generation), store.capacity());
     for command in commands {
         if !batch.has_room_for(&command, capacity) {
-            store.commit(std::mem::replace(&mut batch, Batch::new(generation)).into_ops())?;
+            journal::commit(store, std::mem::replace(&mut batch, Batch::new(generation)).into_ops())?;
         }
         batch.add(command);
     }
-    if batch.is_empty() { Ok(()) } else { store.commit(batch.into_ops()) }
+    if batch.is_empty() { Ok(()) } else { journal::commit(store, batch.into_ops()) }
 }
 
 fn encode(generation: Generation, head: &mut Head, writes: &[Write]) -> Command {
@@ -166,8 +174,9 @@ fn encode(generation: Generation, head: &mut Head, writes: &[Write]) -> Command 
             Write::Event(event) => {
                 advance(head, event);
                 command.ops.extend(subject_ops(generation, event));
-                command.event = Some((record::Event::from(&**event).encode_length_delimited_to_vec(), head.clone()));
+                command.events.push((record::Event::from(&**event).encode_length_delimited_to_vec(), head.clone()));
             }
+            Write::Allocation(allocation) => command.ops.push(put_allocation(generation, allocation)),
             Write::Cursor(cursor) => command.ops.push(put_cursor(generation, cursor)),
             Write::Cooling(block) => command.ops.push(put_cooling(generation, block)),
             Write::Cooled { space, cidr } => command.ops.push(Op::Delete(generation.cooling(space, *cidr))),

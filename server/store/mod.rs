@@ -10,6 +10,7 @@ mod conformance;
 mod data_dir;
 #[cfg(feature = "etcd")]
 pub mod etcd;
+mod journal;
 mod keys;
 mod ledger_store;
 pub mod record;
@@ -22,7 +23,7 @@ use std::{io, ops::Range, path::PathBuf};
 pub use self::{data_dir::DataDir, ledger_store::LedgerStore, sled::SledStore};
 
 /// The layout of keys and records. A release opens every earlier version, and refuses a later one.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 pub type Key = Vec<u8>;
 
@@ -31,6 +32,19 @@ pub enum Op {
     Put(Key, Vec<u8>),
     Delete(Key),
     DeleteRange(Range<Key>),
+}
+
+impl Op {
+    /// With what a store needs around it.
+    fn bytes(&self) -> usize {
+        const FRAMING_BYTES: usize = 32;
+        FRAMING_BYTES
+            + match self {
+                Self::Put(key, value) => key.len() + value.len(),
+                Self::Delete(key) => key.len(),
+                Self::DeleteRange(range) => range.start.len() + range.end.len(),
+            }
+    }
 }
 
 pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<(), StoreError>;

@@ -91,6 +91,9 @@ pub struct Pool {
     managed_exclusions: Vec<String>,
     #[prost(uint64, tag = "22")]
     revision: u64,
+    #[prost(string, tag = "23")]
+    #[serde(skip_serializing_if = "String::is_empty")]
+    description: String,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
@@ -112,6 +115,24 @@ pub struct Allocation {
     revision: u64,
     #[prost(uint64, tag = "7")]
     created_unix_nanos: u64,
+    #[prost(string, tag = "8")]
+    #[serde(skip_serializing_if = "String::is_empty")]
+    description: String,
+    #[prost(message, optional, tag = "9")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expiry: Option<Expiry>,
+    #[prost(uint64, optional, tag = "10")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restored_revision: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Expiry {
+    #[prost(uint64, tag = "1")]
+    ttl_nanos: u64,
+    #[prost(uint64, tag = "2")]
+    unix_nanos: u64,
 }
 
 /// All but `cidr` is as it was when the record was written, which is what history shows.
@@ -179,6 +200,10 @@ pub struct Event {
     pool: Option<Pool>,
     #[prost(message, optional, tag = "8")]
     replaced_pool: Option<Pool>,
+    #[prost(string, tag = "9")]
+    cause: String,
+    #[prost(string, optional, tag = "10")]
+    other_owner: Option<String>,
 }
 
 fn nanos(duration: Duration) -> u64 {
@@ -222,6 +247,7 @@ impl From<&cidrd::Pool> for Pool {
             priority,
             labels,
             management,
+            description,
         } = spec.clone().into();
         let managed = management.clone().unwrap_or_default();
         Self {
@@ -243,6 +269,7 @@ impl From<&cidrd::Pool> for Pool {
             priority,
             parent,
             labels,
+            description,
             manager: management.map(|management| management.manager),
             managed_ranges: strings(&managed.ranges),
             managed_exclusions: strings(&managed.exclusions),
@@ -280,6 +307,7 @@ impl Pool {
             selector: parse("selector", &self.selector)?,
             priority: self.priority,
             labels: self.labels,
+            description: self.description,
             management,
         };
         Ok(cidrd::Pool::new(CreatePoolRequest::from(document).spec, epoch.with_number(self.revision)))
@@ -304,6 +332,9 @@ impl From<&cidrd::Allocation> for Allocation {
             uid: allocation.uid.clone(),
             revision: allocation.revision.number(),
             created_unix_nanos: unix_nanos(allocation.created),
+            description: allocation.description.clone(),
+            expiry: allocation.expiry.map(|it| Expiry { ttl_nanos: nanos(it.ttl), unix_nanos: unix_nanos(it.time) }),
+            restored_revision: allocation.restored_revision.map(Into::into),
         }
     }
 }
@@ -323,6 +354,10 @@ impl Allocation {
         }
         allocation.labels = self.labels.into_iter().collect();
         allocation.uid = self.uid;
+        allocation.description = self.description;
+        allocation.expiry =
+            self.expiry.map(|it| cidrd::Expiry::new(Duration::from_nanos(it.ttl_nanos), time(it.unix_nanos)));
+        allocation.restored_revision = self.restored_revision.and_then(|revision| revision.try_into().ok());
         allocation.revision = epoch.with_number(self.revision);
         Ok(allocation)
     }
@@ -362,6 +397,8 @@ impl From<&cidrd::Event> for Event {
             unix_nanos: unix_nanos(event.time),
             caller: event.caller.clone(),
             kind: event.kind.to_string(),
+            cause: string(event.cause),
+            other_owner: event.other_owner.clone(),
             allocation: allocation.map(|change| change.subject().as_ref().into()),
             replaced_allocation: allocation.and_then(|change| change.replaced()).map(|before| before.as_ref().into()),
             pool: pool.map(|change| change.subject().as_ref().into()),
@@ -374,6 +411,7 @@ impl Event {
     pub fn restore(self, epoch: &Revision) -> Result<cidrd::Event, FieldError> {
         let kind = parse("kind", &self.kind)?;
         let mut event = cidrd::Event::new(epoch.with_number(self.revision), time(self.unix_nanos), self.caller, kind);
+        (event.cause, event.other_owner) = (parse_given("cause", &self.cause, str::parse)?, self.other_owner);
         event.allocation =
             wire::change(kind, self.allocation, self.replaced_allocation, |record| record.restore(epoch))?;
         event.pool = wire::change(kind, self.pool, self.replaced_pool, |record| record.restore(epoch))?;

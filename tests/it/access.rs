@@ -2,7 +2,7 @@
 
 use cidrd::{
     AdoptRequest, AllocateRequest, BlockRequest, Client, Error, Filter, PoolField, PoolSpec, Reason, ReleaseRequest,
-    Revision, UpdatePoolRequest, proto,
+    Revision, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest, proto,
 };
 use futures::{TryStreamExt, stream};
 
@@ -41,7 +41,7 @@ const OWNER: Reach = ["abcd", "acd", "abd", "abc", "ac"];
 const POOL_AND_OWNER: Reach = ["abcd", "acd", "abd", "abc", "a"];
 const STORE: Reach = ["abcd", "", "", "", ""];
 
-const ROWS: [(&str, &str, Reach); 15] = [
+const ROWS: [(&str, &str, Reach); 18] = [
     ("CreatePool", "admin", POOL),
     ("GetPool", "reader", POOL),
     ("ListPools", "reader", POOL),
@@ -50,6 +50,9 @@ const ROWS: [(&str, &str, Reach); 15] = [
     ("Allocate", "allocator", POOL_AND_OWNER),
     ("Adopt", "allocator", OWNER),
     ("Release", "allocator", OWNER),
+    ("UpdateAllocation", "allocator", OWNER),
+    ("Transfer", "allocator", OWNER),
+    ("Transact", "allocator", OWNER),
     ("GetAllocation", "reader", OWNER),
     ("ListAllocations", "reader", OWNER),
     ("Lookup", "reader", OWNER),
@@ -77,6 +80,12 @@ async fn reaches(client: &Client, rpc: &str, &Target { space, pool, owner, block
         "Allocate" => shows(&client.allocate(AllocateRequest::new(owner).space(space).pool(pool)).await?),
         "Adopt" => shows(&client.adopt(AdoptRequest::new(owner, [cidr("172.16.0.0/24")]).space(space)).await?),
         "Release" => shows(&client.release(ReleaseRequest::new(owner).space(space)).await?),
+        "UpdateAllocation" => {
+            let renewal = UpdateAllocationRequest::new(owner).space(space).ttl(crate::support::PATIENCE);
+            shows(&client.update_allocation(renewal).await?)
+        }
+        "Transfer" => client.transfer(TransferRequest::new(owner, "ours/new").space(space)).await.map(|_| true)?,
+        "Transact" => shows(&client.transact([ReleaseRequest::new(owner).space(space)]).await?),
         "GetAllocation" => shows(&client.get_allocation(space, owner).await?),
         "ListAllocations" => shows(&client.list_allocations(&all).await?),
         "Lookup" => shows(&client.lookup(space, cidr(block), None).await?),

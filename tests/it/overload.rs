@@ -49,7 +49,7 @@ async fn a_malformed_or_swelling_message_is_refused_before_it_is_decoded() {
     let server = Server::start("").await;
     let before = peak_mib(&server);
     for (method, body, code, cause) in [
-        ("CreatePool", swelling_request(), Code::InvalidArgument, "65536 values"),
+        ("CreatePool", swelling_request(), Code::InvalidArgument, "262144 entries"),
         ("Allocate", framed(b"\xff\xff"), Code::InvalidArgument, "request:"),
         ("Allocate", [framed(b""), framed(b"")].concat().into(), Code::InvalidArgument, "exactly one"),
         ("Allocate", Bytes::new(), Code::InvalidArgument, "exactly one"),

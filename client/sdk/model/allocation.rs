@@ -1,6 +1,9 @@
 //! Allocations, and the requests that make and free them.
 
-use std::{net::IpAddr, time::SystemTime};
+use std::{
+    net::IpAddr,
+    time::{Duration, SystemTime},
+};
 
 use crate::{Cidr, DEFAULT_SPACE, Family, Labels, PoolKind, Revision};
 
@@ -22,13 +25,37 @@ pub struct Allocation {
     pub revision: Revision,
     /// Since when the owner has held something.
     pub created: SystemTime,
+    /// Free text.
+    pub description: String,
+    /// `None` if it is held until it is released.
+    pub expiry: Option<Expiry>,
+    /// Kept by the server alone: the revision that it had in the backup, if it is unchanged since a restore.
+    #[doc(hidden)]
+    pub restored_revision: Option<std::num::NonZeroU64>,
+}
+
+/// When the server releases an allocation by itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Expiry {
+    /// The lifetime that it was last given.
+    pub ttl: Duration,
+    /// By the server's clock.
+    pub time: SystemTime,
+}
+
+impl Expiry {
+    #[doc(hidden)]
+    pub fn new(ttl: Duration, time: SystemTime) -> Self {
+        Self { ttl, time }
+    }
 }
 
 impl Allocation {
     #[doc(hidden)]
     pub fn new(space: String, owner: String, created: SystemTime) -> Self {
-        let (labels, revision) = Default::default();
-        Self { space, owner, blocks: Vec::new(), labels, uid: None, revision, created }
+        let (blocks, labels, uid, revision, description, expiry, restored_revision) = Default::default();
+        Self { space, owner, blocks, labels, uid, revision, created, description, expiry, restored_revision }
     }
 
     /// The blocks' CIDRs, in order.
@@ -137,6 +164,10 @@ pub struct AllocateRequest {
     pub fallback_pool: Option<String>,
     /// What a new grant must not overlap.
     pub avoid: Vec<Cidr>,
+    /// The server releases the grant after this long. A repeat does not renew it.
+    pub ttl: Option<Duration>,
+    /// Stored with the allocation.
+    pub description: String,
 }
 
 /// Records blocks that are already in use, in place of what the owner held.
@@ -159,6 +190,10 @@ pub struct AdoptRequest {
     pub keep_held: bool,
     /// Fail with [`Reason::BlockTaken`](crate::Reason::BlockTaken) if a block overlaps another owner's.
     pub refuse_overlap: bool,
+    /// The server releases the blocks after this long. With `None` the expiry stays, unless the `uid` is new.
+    pub ttl: Option<Duration>,
+    /// Replaces the description. If empty, it is kept.
+    pub description: String,
 }
 
 /// Frees an owner's blocks.
@@ -173,6 +208,66 @@ pub struct ReleaseRequest {
     pub uid: Option<String>,
     /// If set, only an allocation at this revision is freed.
     pub revision: Option<Revision>,
+}
+
+/// Changes what is noted on an allocation. Whatever is `None` stays as it is.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UpdateAllocationRequest {
+    /// The routing domain.
+    pub space: String,
+    /// Whose allocation to change.
+    pub owner: String,
+    /// Replace all of its labels.
+    pub labels: Option<Labels>,
+    /// Replaces its description.
+    pub description: Option<String>,
+    /// A new lifetime from now, or `Some(None)` for it never to expire.
+    pub ttl: Option<Option<Duration>>,
+    /// If set, the allocation must have this uid.
+    pub uid: Option<String>,
+    /// If set, the allocation must be at this revision.
+    pub revision: Option<Revision>,
+}
+
+/// Moves an owner's blocks, labels and description to an owner that holds nothing.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TransferRequest {
+    /// The routing domain of both owners.
+    pub space: String,
+    /// Who holds the blocks now.
+    pub owner: String,
+    /// Who gets them.
+    pub new_owner: String,
+    /// The new owner's incarnation.
+    pub new_uid: Option<String>,
+    /// With `None`, the new owner's allocation never expires.
+    pub ttl: Option<Duration>,
+    /// If set, the old owner's allocation must have this uid.
+    pub uid: Option<String>,
+    /// If set, the old owner's allocation must be at this revision.
+    pub revision: Option<Revision>,
+}
+
+impl UpdateAllocationRequest {
+    /// A request in the default space, which changes nothing yet.
+    pub fn new(owner: impl Into<String>) -> Self {
+        Self { owner: owner.into(), ..Self::default() }.space(DEFAULT_SPACE)
+    }
+
+    /// Renews the allocation: it expires this long from now.
+    #[must_use]
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(Some(ttl)), ..self }
+    }
+}
+
+impl TransferRequest {
+    /// A request in the default space.
+    pub fn new(owner: impl Into<String>, new_owner: impl Into<String>) -> Self {
+        Self { owner: owner.into(), new_owner: new_owner.into(), ..Self::default() }.space(DEFAULT_SPACE)
+    }
 }
 
 macro_rules! owner_setters {
@@ -202,7 +297,7 @@ macro_rules! owner_setters {
     )+};
 }
 
-owner_setters!(AllocateRequest, AdoptRequest, ReleaseRequest);
+owner_setters!(AllocateRequest, AdoptRequest, ReleaseRequest, UpdateAllocationRequest, TransferRequest);
 
 impl AllocateRequest {
     /// A request in the default space.
@@ -215,6 +310,12 @@ impl AllocateRequest {
     pub fn pool(mut self, pool: impl Into<String>) -> Self {
         self.pool = Some(pool.into());
         self
+    }
+
+    /// Has the grant expire.
+    #[must_use]
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
     }
 
     /// Adds a wanted block.
@@ -237,9 +338,17 @@ impl AllocateRequest {
         let unstored = self.labels.iter().filter(|&(key, value)| answer.labels.get(key) != Some(value));
         if let keys @ [_, ..] = &unstored.map(|(key, _)| key).collect::<Vec<_>>()[..] {
             warnings.push(format!(
-                "the owner already held its blocks, so the label(s) {} were not stored; adopt the blocks to change labels",
+                "the owner already held its blocks, so the label(s) {} were not stored; an update changes them",
                 keys.join(", ")
             ));
+        }
+        if !self.description.is_empty() && self.description != answer.description {
+            warnings.push(
+                "the owner already held its blocks, so the description was not stored; an update changes it".into(),
+            );
+        }
+        if self.ttl.is_some() && self.ttl != answer.expiry.map(|expiry| expiry.ttl) {
+            warnings.push("the ttl was not stored: the owner already held its blocks, or the server is too old".into());
         }
         let has_named_pools =
             self.pool.is_some() || (!self.blocks.is_empty() && self.blocks.iter().all(|it| it.pool.is_some()));

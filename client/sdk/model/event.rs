@@ -17,6 +17,19 @@ word_enum! {
     }
 }
 
+word_enum! {
+    /// Why an allocation changed, where the [`EventKind`] does not say it all.
+    #[non_exhaustive]
+    Cause {
+        /// It was released because its `ttl` ran out.
+        Expired = "expired",
+        /// Its labels, description or expiry were updated. The kind is [`EventKind::Adopted`].
+        Updated = "updated",
+        /// It was released by its old owner, or adopted by its new one. The two events come in that order.
+        Transferred = "transferred",
+    }
+}
+
 /// One change.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -33,12 +46,16 @@ pub struct Event {
     pub allocation: Option<Change<Allocation>>,
     /// Set if it happened to a pool.
     pub pool: Option<Change<Pool>>,
+    /// `None` if the kind says it all.
+    pub cause: Option<Cause>,
+    /// In a transfer: the owner that the blocks went to, or came from.
+    pub other_owner: Option<String>,
 }
 
 impl Event {
     #[doc(hidden)]
     pub fn new(revision: Revision, time: SystemTime, caller: String, kind: EventKind) -> Self {
-        Self { revision, time, caller, kind, allocation: None, pool: None }
+        Self { revision, time, caller, kind, allocation: None, pool: None, cause: None, other_owner: None }
     }
 }
 

@@ -13,6 +13,7 @@ pub mod revision;
 pub mod selector;
 pub mod span;
 pub mod text;
+pub mod transaction;
 
 /// The space that a request is in unless it names another.
 pub const DEFAULT_SPACE: &str = "default";

@@ -72,6 +72,8 @@ pub struct PoolSpec {
     pub labels: Labels,
     /// Set when a program keeps the pool in line with its own settings.
     pub management: Option<Management>,
+    /// Free text.
+    pub description: String,
 }
 
 impl PoolSpec {
@@ -207,6 +209,7 @@ pool_fields! {
     Priority priority "priority",
     Labels labels "labels",
     Management management "management",
+    Description description "description",
 }
 
 /// Which parts of a pool a program keeps in line with its own settings.
@@ -341,6 +344,25 @@ impl UpdatePoolRequest {
     pub fn between(current: &Pool, wanted: PoolSpec) -> Option<Self> {
         let fields = current.spec.differences(&wanted);
         (!fields.is_empty()).then(|| Self { revision: Some(current.revision.clone()), ..Self::new(wanted, fields) })
+    }
+}
+
+/// An empty pool to delete.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeletePoolRequest {
+    /// The routing domain.
+    pub space: String,
+    /// The pool's name.
+    pub name: String,
+    /// If set, the pool must be at this revision.
+    pub revision: Option<Revision>,
+}
+
+impl DeletePoolRequest {
+    /// Deletes the pool, whatever its revision.
+    pub fn new(space: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { space: space.into(), name: name.into(), revision: None }
     }
 }
 

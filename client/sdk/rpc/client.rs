@@ -13,8 +13,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tonic::{Response, Status};
 
 use crate::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Credentials, CredentialsError, Endpoint,
-    Error, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision, SavedPool, UpdatePoolRequest, proto,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Credentials, CredentialsError,
+    DeletePoolRequest, Endpoint, Error, Operation, Outcome, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision,
+    SavedPool, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest, proto,
     rpc::connection::{Connection, Stub},
     wire::{self, Decode, Encode, required},
 };
@@ -131,9 +132,8 @@ impl Client {
 
     /// Deletes an empty pool; with a `revision`, only if it is still at that one.
     pub async fn delete_pool(&self, space: &str, name: &str, revision: Option<&Revision>) -> Result<(), Error> {
-        let (revision, epoch) = wire::encode_precondition(revision);
-        let (space, name) = (space.to_owned(), name.to_owned());
-        let request = proto::DeletePoolRequest { space, name, revision, epoch, validate_only: self.validate_only };
+        let request = DeletePoolRequest { revision: revision.cloned(), ..DeletePoolRequest::new(space, name) };
+        let request = proto::DeletePoolRequest { validate_only: self.validate_only, ..request.encode() };
         call!(self, Retry::IfNotDelivered, delete_pool, request).map(drop)
     }
 
@@ -157,6 +157,35 @@ impl Client {
         let retry = if guarded { Retry::Always } else { Retry::IfNotDelivered };
         let request = proto::ReleaseRequest { validate_only: self.validate_only, ..request.encode() };
         Ok(call!(self, retry, release, request)?.try_into()?)
+    }
+
+    /// Changes an allocation's labels, description or expiry.
+    pub async fn update_allocation(&self, request: UpdateAllocationRequest) -> Result<Allocation, Error> {
+        // With a revision, the repeat of a call that worked would report a mismatch.
+        let retry = if request.revision.is_some() { Retry::IfNotDelivered } else { Retry::Always };
+        let request = proto::UpdateAllocationRequest { validate_only: self.validate_only, ..request.encode() };
+        let reply = call!(self, retry, update_allocation, request)?;
+        Ok(required("allocation", reply.allocation)?.decode(&reply.epoch)?)
+    }
+
+    /// Moves an owner's blocks to another owner, and returns what that one now holds.
+    pub async fn transfer(&self, request: TransferRequest) -> Result<Allocation, Error> {
+        let request = proto::TransferRequest { validate_only: self.validate_only, ..request.encode() };
+        let reply = call!(self, Retry::IfNotDelivered, transfer, request)?;
+        Ok(required("allocation", reply.allocation)?.decode(&reply.epoch)?)
+    }
+
+    /// Makes up to [`Operation::MOST_IN_A_TRANSACTION`] changes in order, all or none, and returns the outcome of each.
+    ///
+    /// [`Error::operation`] tells which one was refused. It is retried only if it cannot have been applied.
+    pub async fn transact(
+        &self,
+        operations: impl IntoIterator<Item = impl Into<Operation>>,
+    ) -> Result<Vec<Outcome>, Error> {
+        let operations = operations.into_iter().map(|operation| operation.into().encode()).collect();
+        let request = proto::TransactRequest { operations, validate_only: self.validate_only };
+        let results = call!(self, Retry::IfNotDelivered, transact, request)?.results;
+        Ok(results.into_iter().map(Outcome::try_from).collect::<Result<_, _>>()?)
     }
 
     /// What an owner holds, or `None` if nothing.

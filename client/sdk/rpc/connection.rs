@@ -8,6 +8,9 @@ use crate::{Credentials, Endpoint, proto::ipam_service_client::IpamServiceClient
 
 pub(crate) type Stub = IpamServiceClient<InterceptedService<Channel, Bearer>>;
 
+/// The largest reply is a transaction's, which the server keeps under this.
+const REPLY_BYTES: usize = 64 << 20;
+
 #[derive(Debug)]
 pub(crate) struct Connection {
     pub(crate) endpoint: Endpoint,
@@ -22,6 +25,7 @@ impl Connection {
 
     fn connect(endpoint: &Endpoint, credentials: &Arc<Credentials>) -> Stub {
         IpamServiceClient::with_interceptor(endpoint.channel(credentials.clone()), Bearer(credentials.clone()))
+            .max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn stub(&self) -> Stub {

@@ -47,6 +47,8 @@ word_enum! {
         TimedOut = "TIMED_OUT",
         /// From the client: an answer that this version does not know.
         Other = "OTHER",
+        /// From the client: the server is too old for this call.
+        Unimplemented = "UNIMPLEMENTED",
     }
 }
 
@@ -68,6 +70,11 @@ impl Error {
     /// A detail that the proto file names for this reason, such as `holder`.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.get(key).map(String::as_str)
+    }
+
+    /// In a transaction: the index of the operation that was refused, from 0.
+    pub fn operation(&self) -> Option<usize> {
+        self.metadata("operation")?.parse().ok()
     }
 
     /// Whether the server gave no verdict, so the same call may work later.
@@ -103,6 +110,9 @@ impl Error {
                 Self::new(Reason::OutcomeUnknown, format!("lost the connection to {server}: {cause}"))
             }
             Code::Unauthenticated => Self::new(Reason::Unauthenticated, cause),
+            Code::Unimplemented => {
+                Self::new(Reason::Unimplemented, format!("{server} does not know this call; upgrade it"))
+            }
             Code::OutOfRange => Self::new(Reason::LimitExceeded, cause),
             code => Self::new(Reason::Other, format!("{server} answered {code:?}: {cause}")),
         }

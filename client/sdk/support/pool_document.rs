@@ -50,6 +50,8 @@ pub struct PoolDocument {
     pub priority: i32,
     #[serde(default, deserialize_with = "or_default")]
     pub labels: BTreeMap<String, String>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub description: String,
     /// Set by an agent, and never declared.
     #[serde(skip)]
     pub management: Option<Management>,
@@ -86,6 +88,7 @@ impl From<PoolSpec> for PoolDocument {
             parent,
             labels,
             management,
+            description,
         } = spec;
         Self {
             space: Some(space),
@@ -108,6 +111,7 @@ impl From<PoolSpec> for PoolDocument {
             selector,
             priority,
             management,
+            description,
         }
     }
 }
@@ -135,6 +139,7 @@ impl From<PoolDocument> for CreatePoolRequest {
             priority,
             labels,
             management,
+            description,
         } = document;
         let spec = PoolSpec {
             name: name.trim().to_owned(),
@@ -156,6 +161,7 @@ impl From<PoolDocument> for CreatePoolRequest {
             selector,
             priority,
             management,
+            description,
         };
         Self { spec, carve }
     }
@@ -211,6 +217,7 @@ pub fn setting(spec: &PoolSpec, field: PoolField) -> String {
         PoolField::Selector => spec.selector.to_string(),
         PoolField::Priority => spec.priority.to_string(),
         PoolField::Labels => Vec::from_iter(spec.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(","),
+        PoolField::Description => spec.description.clone(),
         PoolField::Management => {
             string(spec.management.as_ref().map(|it| format!("{} for {}", it.manager, listed(&it.ranges))))
         }

@@ -5,15 +5,16 @@ use super::{
     *,
 };
 use crate::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Conflict, ReleaseOutcome, ReleaseRequest,
-    parse_address,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, Block, BlockRequest, Conflict, Expiry, ReleaseOutcome,
+    ReleaseRequest, TransferRequest, UpdateAllocationRequest, parse_address,
 };
 
 impl Encode for Allocation {
     type Message = proto::Allocation;
 
     fn encode(&self) -> proto::Allocation {
-        let Self { space, owner, blocks, labels, uid, revision, created } = self;
+        let Self { space, owner, blocks, labels, uid, revision, created, description, expiry, restored_revision: _ } =
+            self;
         let blocks =
             blocks.iter().map(|Block { cidr, pool, conflict, subnet, gateway, former_pool: _ }| proto::Block {
                 cidr: cidr.to_string(),
@@ -30,6 +31,9 @@ impl Encode for Allocation {
             uid: string(uid.as_ref()),
             revision: revision.number(),
             create_time: Some((*created).into()),
+            description: description.clone(),
+            ttl: expiry.map(|expiry| encode_duration(expiry.ttl)),
+            expire_time: expiry.map(|expiry| expiry.time.into()),
         }
     }
 }
@@ -53,7 +57,11 @@ impl Decode for proto::Allocation {
         let mut blocks = blocks.collect::<Result<Vec<_>, FieldError>>()?;
         // It has room for four, and a caller may keep many thousands.
         blocks.shrink_to_fit();
+        let expiry = decode_duration("ttl", self.ttl)?.zip(decode_time("expire_time", self.expire_time)?);
         Ok(Allocation {
+            description: self.description,
+            expiry: expiry.map(|(ttl, time)| Expiry { ttl, time }),
+            restored_revision: None,
             blocks,
             space: self.space,
             owner: self.owner,
@@ -69,8 +77,21 @@ impl Encode for AllocateRequest {
     type Message = proto::AllocateRequest;
 
     fn encode(&self) -> Self::Message {
-        let Self { space, owner, pool, blocks, labels, uid, revision, match_labels, match_kind, fallback_pool, avoid } =
-            self;
+        let Self {
+            space,
+            owner,
+            pool,
+            blocks,
+            labels,
+            uid,
+            revision,
+            match_labels,
+            match_kind,
+            fallback_pool,
+            avoid,
+            ttl,
+            description,
+        } = self;
         let (revision, epoch) = encode_precondition(revision.as_ref());
         let blocks = blocks.iter().map(|block| proto::BlockRequest {
             family: encode_family(block.family),
@@ -91,6 +112,8 @@ impl Encode for AllocateRequest {
             match_kind: encode_kind(*match_kind),
             fallback_pool: string(fallback_pool.as_ref()),
             avoid: strings(avoid),
+            ttl: ttl.map(encode_duration),
+            description: description.clone(),
             validate_only: false,
         }
     }
@@ -121,6 +144,8 @@ impl TryFrom<proto::AllocateRequest> for AllocateRequest {
             match_kind: decode_kind("match_kind", request.match_kind)?,
             fallback_pool: given(&request.fallback_pool),
             avoid: parse_each("avoid", &request.avoid, Cidr::parse_block)?,
+            ttl: decode_duration("ttl", request.ttl)?,
+            description: request.description,
         })
     }
 }
@@ -129,7 +154,7 @@ impl Encode for AdoptRequest {
     type Message = proto::AdoptRequest;
 
     fn encode(&self) -> Self::Message {
-        let Self { space, owner, blocks, labels, uid, revision, keep_held, refuse_overlap } = self;
+        let Self { space, owner, blocks, labels, uid, revision, keep_held, refuse_overlap, ttl, description } = self;
         let (revision, epoch) = encode_precondition(revision.as_ref());
         proto::AdoptRequest {
             owner: owner.clone(),
@@ -142,6 +167,8 @@ impl Encode for AdoptRequest {
             validate_only: false,
             keep_held: *keep_held,
             refuse_overlap: *refuse_overlap,
+            ttl: ttl.map(encode_duration),
+            description: description.clone(),
         }
     }
 }
@@ -160,6 +187,8 @@ impl TryFrom<proto::AdoptRequest> for AdoptRequest {
             revision: decode_precondition(request.revision, &request.epoch),
             keep_held: request.keep_held,
             refuse_overlap: request.refuse_overlap,
+            ttl: decode_duration("ttl", request.ttl)?,
+            description: request.description,
         })
     }
 }
@@ -219,6 +248,90 @@ impl From<proto::ReleaseRequest> for ReleaseRequest {
             uid: given(&request.uid),
             revision: decode_precondition(request.revision, &request.epoch),
         }
+    }
+}
+
+impl Encode for UpdateAllocationRequest {
+    type Message = proto::UpdateAllocationRequest;
+
+    fn encode(&self) -> Self::Message {
+        let Self { space, owner, labels, description, ttl, uid, revision } = self.clone();
+        let (revision, epoch) = encode_precondition(revision.as_ref());
+        let named = [("labels", labels.is_some()), ("description", description.is_some()), ("ttl", ttl.is_some())];
+        let paths = named.into_iter().filter(|(_, is_set)| *is_set).map(|(path, _)| path.to_owned()).collect();
+        proto::UpdateAllocationRequest {
+            owner,
+            space,
+            update_mask: Some(prost_types::FieldMask { paths }),
+            labels: (&labels.unwrap_or_default()).into(),
+            description: description.unwrap_or_default(),
+            ttl: ttl.flatten().map(encode_duration),
+            uid: string(uid),
+            revision,
+            epoch,
+            validate_only: false,
+        }
+    }
+}
+
+impl TryFrom<proto::UpdateAllocationRequest> for UpdateAllocationRequest {
+    type Error = FieldError;
+
+    fn try_from(request: proto::UpdateAllocationRequest) -> Result<Self, FieldError> {
+        let fields = [
+            ("labels", !request.labels.is_empty()),
+            ("description", !request.description.is_empty()),
+            ("ttl", request.ttl.is_some()),
+        ];
+        let paths = request.update_mask.unwrap_or_default().paths;
+        let is_named = |field: &str| paths.iter().any(|path| path.trim() == field);
+        let problem = if paths.is_empty() {
+            Some("is required; name any of labels, description and ttl".to_owned())
+        } else if let Some(other) = paths.iter().find(|path| fields.iter().all(|(field, _)| *field != path.trim())) {
+            Some(format!("{:?} is not one of: labels, description, ttl", excerpt(other)))
+        } else {
+            let unnamed = fields.into_iter().find(|&(field, is_given)| is_given && !is_named(field));
+            unnamed.map(|(field, _)| format!("does not name {field}, which is given and would be ignored"))
+        };
+        if let Some(problem) = problem {
+            return Err(FieldError::new("update_mask", problem));
+        }
+        Ok(Self {
+            space: decode_space(&request.space),
+            owner: request.owner.trim().to_owned(),
+            labels: is_named("labels").then(|| request.labels.into_iter().collect()),
+            description: is_named("description").then_some(request.description),
+            ttl: is_named("ttl").then_some(decode_duration("ttl", request.ttl)?),
+            uid: given(&request.uid),
+            revision: decode_precondition(request.revision, &request.epoch),
+        })
+    }
+}
+
+impl Encode for TransferRequest {
+    type Message = proto::TransferRequest;
+
+    fn encode(&self) -> Self::Message {
+        let Self { space, owner, new_owner, new_uid, ttl, uid, revision } = self.clone();
+        let (revision, epoch) = encode_precondition(revision.as_ref());
+        let (new_uid, uid, ttl) = (string(new_uid), string(uid), ttl.map(encode_duration));
+        proto::TransferRequest { owner, new_owner, space, new_uid, ttl, uid, revision, epoch, validate_only: false }
+    }
+}
+
+impl TryFrom<proto::TransferRequest> for TransferRequest {
+    type Error = FieldError;
+
+    fn try_from(request: proto::TransferRequest) -> Result<Self, FieldError> {
+        Ok(Self {
+            space: decode_space(&request.space),
+            owner: request.owner.trim().to_owned(),
+            new_owner: request.new_owner.trim().to_owned(),
+            new_uid: given(&request.new_uid),
+            ttl: decode_duration("ttl", request.ttl)?,
+            uid: given(&request.uid),
+            revision: decode_precondition(request.revision, &request.epoch),
+        })
     }
 }
 

@@ -3,13 +3,19 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::{Change, Event, EventKind, Filter};
+use crate::{Cause, Change, Event, EventKind, Filter};
 
 impl Encode for Event {
     type Message = proto::Event;
 
     fn encode(&self) -> proto::Event {
-        let Self { revision, time, caller, kind, allocation, pool } = self;
+        let Self { revision, time, caller, kind, allocation, pool, cause, other_owner } = self;
+        let cause = match cause {
+            None => proto::Cause::Unspecified,
+            Some(Cause::Expired) => proto::Cause::Expired,
+            Some(Cause::Updated) => proto::Cause::Updated,
+            Some(Cause::Transferred) => proto::Cause::Transferred,
+        };
         let kind = match kind {
             EventKind::PoolCreated => proto::EventType::PoolCreated,
             EventKind::PoolUpdated => proto::EventType::PoolUpdated,
@@ -23,6 +29,8 @@ impl Encode for Event {
             time: Some((*time).into()),
             caller: caller.clone(),
             r#type: kind.into(),
+            cause: cause.into(),
+            other_owner: string(other_owner.as_ref()),
             allocation: allocation.as_ref().map(|change| change.subject().encode()),
             previous_allocation: allocation.as_ref().and_then(Change::replaced).map(|before| before.encode()),
             pool: pool.as_ref().map(|change| change.subject().encode()),
@@ -44,7 +52,16 @@ impl Decode for proto::Event {
             proto::EventType::Released => EventKind::Released,
             proto::EventType::Unspecified => return required("type", None),
         };
+        // A cause that this version does not know reads as none, since the type alone says what changed.
+        let cause = match self.cause() {
+            proto::Cause::Unspecified => None,
+            proto::Cause::Expired => Some(Cause::Expired),
+            proto::Cause::Updated => Some(Cause::Updated),
+            proto::Cause::Transferred => Some(Cause::Transferred),
+        };
         Ok(Event {
+            cause,
+            other_owner: given(&self.other_owner),
             revision: Revision::new(epoch, self.revision),
             time: required("time", decode_time("time", self.time)?)?,
             caller: self.caller,

@@ -4,6 +4,7 @@ mod allocation;
 mod event;
 mod pool;
 pub mod proto;
+mod transaction;
 
 use std::{
     fmt::Display,
@@ -105,6 +106,21 @@ pub fn decode_time(
         Some(SystemTime::UNIX_EPOCH + Duration::new(seconds, nanos))
     };
     time.map(|time| decode(time).ok_or_else(|| FieldError::new(field, "must be a time from 1970 to 9999"))).transpose()
+}
+
+fn encode_duration(duration: Duration) -> prost_types::Duration {
+    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+}
+
+fn decode_duration(
+    field: &'static str,
+    duration: Option<prost_types::Duration>,
+) -> Result<Option<Duration>, FieldError> {
+    let decode = |duration: prost_types::Duration| match (duration.seconds.try_into(), duration.nanos.try_into()) {
+        (Ok(seconds), Ok(nanos @ ..1_000_000_000)) => Ok(Duration::new(seconds, nanos)),
+        _ => Err(FieldError::new(field, "must be a duration of zero or more")),
+    };
+    duration.map(decode).transpose()
 }
 
 fn decode_enum<T: TryFrom<i32>>(field: &'static str, number: i32) -> Result<T, FieldError> {

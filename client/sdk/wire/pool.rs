@@ -1,11 +1,9 @@
 //! Pools on the wire.
 
-use std::time::Duration;
-
 use super::*;
 use crate::{
-    Count, CreatePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, Strategy, UpdatePoolRequest, Usage,
-    parse_address,
+    Count, CreatePoolRequest, DeletePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, Strategy,
+    UpdatePoolRequest, Usage, parse_address,
 };
 
 pub(super) fn encode_kind(kind: Option<PoolKind>) -> i32 {
@@ -48,8 +46,8 @@ impl Encode for PoolSpec {
             parent,
             labels,
             management,
+            description,
         } = self;
-        let longest = prost_types::Duration { seconds: i64::MAX, nanos: 0 };
         proto::Pool {
             name: name.clone(),
             space: space.clone(),
@@ -66,7 +64,8 @@ impl Encode for PoolSpec {
                 Strategy::Rotate => proto::Strategy::Rotate,
                 Strategy::Pack => proto::Strategy::Pack,
             }),
-            cooldown: (!cooldown.is_zero()).then(|| (*cooldown).try_into().unwrap_or(longest)),
+            cooldown: (!cooldown.is_zero()).then(|| encode_duration(*cooldown)),
+            description: description.clone(),
             auto_select: *auto_select,
             selector: selector.to_string(),
             priority: *priority,
@@ -95,11 +94,6 @@ impl TryFrom<proto::Pool> for PoolSpec {
                 exclusions: parse_each("management.exclusions", &management.exclusions, str::parse)?,
             })
         };
-        let cooldown = pool.cooldown.unwrap_or_default();
-        let (Ok(seconds), Ok(nanos @ ..1_000_000_000)) = (cooldown.seconds.try_into(), cooldown.nanos.try_into())
-        else {
-            return Err(FieldError::new("cooldown", "must be a duration of zero or more"));
-        };
         Ok(Self {
             name: pool.name.trim().to_owned(),
             space: decode_space(&pool.space),
@@ -116,7 +110,8 @@ impl TryFrom<proto::Pool> for PoolSpec {
                 proto::Strategy::Unspecified | proto::Strategy::Rotate => Strategy::Rotate,
                 proto::Strategy::Pack => Strategy::Pack,
             },
-            cooldown: Duration::new(seconds, nanos),
+            cooldown: decode_duration("cooldown", pool.cooldown)?.unwrap_or_default(),
+            description: pool.description,
             auto_select: pool.auto_select,
             selector: parse("selector", &pool.selector)?,
             priority: pool.priority,
@@ -197,6 +192,23 @@ impl TryFrom<proto::CreatePoolRequest> for CreatePoolRequest {
         });
         let carve = carve.collect::<Result<_, FieldError>>()?;
         Ok(Self { spec: required("pool", request.pool)?.try_into()?, carve })
+    }
+}
+
+impl Encode for DeletePoolRequest {
+    type Message = proto::DeletePoolRequest;
+
+    fn encode(&self) -> Self::Message {
+        let Self { space, name, revision } = self.clone();
+        let (revision, epoch) = encode_precondition(revision.as_ref());
+        proto::DeletePoolRequest { space, name, revision, epoch, validate_only: false }
+    }
+}
+
+impl From<proto::DeletePoolRequest> for DeletePoolRequest {
+    fn from(request: proto::DeletePoolRequest) -> Self {
+        let revision = decode_precondition(request.revision, &request.epoch);
+        Self { space: decode_space(&request.space), name: request.name.trim().to_owned(), revision }
     }
 }
 

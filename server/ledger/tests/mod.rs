@@ -240,11 +240,14 @@ fn the_ledger_agrees_with_a_naive_model_through_restarts() {
             ledger.trim(&RETENTION, now);
             model.advance(now, RETENTION.events);
 
-            let call = Call { now, caller: String::new(), validate_only: dice.random.u8(..8) == 0 };
+            let (call, is_dry_run) = (Call { now, caller: String::new() }, dice.random.u8(..8) == 0);
             let mut changed = model.clone();
             changed.revision = ledger.log().revision().number();
-            refusals.extend(step(&mut dice, &mut ledger, &mut changed, &call).as_ref().map(discriminant));
-            model = if call.validate_only { model } else { changed };
+            let mode = if is_dry_run { Mode::DryRun } else { Mode::Single };
+            let outcome =
+                ledger.transaction(mode, |ledger| step(&mut dice, ledger, &mut changed, &call).map_or(Ok(()), Err));
+            refusals.extend(outcome.err().as_ref().map(discriminant));
+            model = if is_dry_run { model } else { changed };
             model.revision = ledger.log().revision().number();
             changes.extend(ledger.log().events().next_back().map(|event| event.kind));
 

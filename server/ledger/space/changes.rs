@@ -1,136 +1,24 @@
-//! One routing domain: its facts, and the upkeep of everything derived from them.
+//! Changes a space's facts, keeps what is derived from them in step, and undoes both.
 //!
 //! Nothing here refuses anything. The rules are checked before a space is changed.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    iter,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
-use cidrd::{Allocation, Block, Cidr, Family, Pool, PoolField, PoolKind, Span, cidr_index::CidrIndex};
+use cidrd::{Allocation, Block, Cidr, Family, Pool, PoolField, Span};
 
-use super::{CoolingBlock, Cursor, Write, cooling::Cooling, pool_state::PoolState};
+use super::Space;
+use crate::ledger::{CoolingBlock, Cursor, Write, cooling::CoolingEntry, pool_state::PoolState};
 
-/// By owner. A clone is a snapshot, and costs nothing until one side changes.
-pub type Allocations = imbl::OrdMap<Arc<str>, Arc<Allocation>>;
-
-#[derive(Default)]
-pub struct Space {
-    pools: BTreeMap<String, PoolState>,
-    allocations: Allocations,
-    cooling: Cooling,
-    /// Every pool's ranges, with its name.
-    ranges: CidrIndex<String>,
-    /// Every allocation's blocks, with its owner.
-    held: CidrIndex<Arc<str>>,
-    /// By pool, or `None` for the blocks in no pool.
-    counts: HashMap<(Option<String>, Family), BlockCounts>,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-struct BlockCounts {
-    held: u64,
-    conflicts: u64,
-}
-
-/// Queries.
-impl Space {
-    pub fn is_empty(&self) -> bool {
-        self.pools.is_empty() && self.allocations.is_empty() && self.next_cooldown_end().is_none()
-    }
-
-    pub fn pool(&self, name: &str) -> Option<&PoolState> {
-        self.pools.get(name)
-    }
-
-    pub fn pools(&self) -> impl Iterator<Item = &PoolState> {
-        self.pools.values()
-    }
-
-    pub fn allocations(&self) -> &Allocations {
-        &self.allocations
-    }
-
-    pub fn cooling(&self) -> &Cooling {
-        &self.cooling
-    }
-
-    pub fn held(&self) -> &CidrIndex<Arc<str>> {
-        &self.held
-    }
-
-    pub fn next_cooldown_end(&self) -> Option<SystemTime> {
-        self.cooling.first_to_end().map(|(end, _)| end)
-    }
-
-    /// The ranges that overlap `cidr`, each with its pool.
-    pub fn ranges_overlapping(&self, cidr: Cidr) -> impl Iterator<Item = (Cidr, &PoolState)> {
-        self.ranges.overlapping(cidr).filter_map(|(range, name)| Some((range, self.pool(name)?)))
-    }
-
-    /// The innermost pool that contains `cidr`, with its range.
-    pub fn home_of(&self, cidr: Cidr) -> Option<(Cidr, &PoolState)> {
-        let around = self.ranges.containing(cidr).filter_map(|(range, name)| Some((range, self.pool(name)?)));
-        around.max_by_key(|(_, state)| self.lineage(&state.spec().name).count())
-    }
-
-    /// A pool, its parent, and so on up.
-    pub fn lineage(&self, name: &str) -> impl Iterator<Item = &PoolState> + use<'_> {
-        iter::successors(self.pool(name), |state| self.pool(state.spec().parent.as_ref()?))
-    }
-
-    /// The ranges of a pool's children, each with the child.
-    pub fn delegations<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (Cidr, &'a PoolState)> {
-        let ranges = self.pool(name).into_iter().flat_map(|state| &state.spec().ranges);
-        let inside = ranges.flat_map(|&range| self.ranges_overlapping(range));
-        inside.filter(move |(_, state)| state.spec().parent.as_deref() == Some(name))
-    }
-
-    pub fn conflicts_outside_pools(&self, family: Family) -> Option<u64> {
-        self.counts.get(&(None, family)).map(|count| count.conflicts)
-    }
-
-    /// A pool with its usage.
-    pub fn report(&self, state: &PoolState) -> Pool {
-        let spec = state.spec();
-        let mut pool = Pool::clone(&state.pool);
-        pool.usage = state.room().collect();
-        for usage in &mut pool.usage {
-            let count = self.counts.get(&(Some(spec.name.clone()), usage.family)).copied().unwrap_or_default();
-            (usage.held, usage.conflicts) = (count.held, count.conflicts);
-            let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
-            let cooling = ranges.flat_map(|&range| self.cooling.overlapping(range));
-            let is_ours = |cidr| self.home_of(cidr).is_some_and(|(_, home)| home.spec().name == spec.name);
-            usage.cooling = cooling.filter(|(block, _)| is_ours(block.cidr)).count() as u64;
-        }
-        pool
-    }
-
-    /// Fills in what follows from a block's surroundings.
-    pub fn describe(&self, owner: &str, block: &mut Block) {
-        let home = self.home_of(block.cidr).map(|(range, state)| (range, state.spec()));
-        let pool = home.map(|(_, spec)| &spec.name);
-        if pool != block.pool.as_ref() {
-            let former = block.former_pool.take().or(block.pool.take());
-            block.former_pool = former.filter(|former| Some(former) != pool);
-            block.pool = pool.cloned();
-        }
-        let subnet = home.filter(|(_, spec)| spec.kind == PoolKind::Addresses);
-        block.subnet = subnet.map(|(range, _)| range);
-        block.gateway = subnet.and_then(|(range, _)| self.pool(pool?)?.gateway_of(range));
-        block.conflict = self.held.overlapping(block.cidr).any(|(_, holder)| **holder != *owner);
-    }
-
-    fn cooldown_of(&self, cidr: Cidr) -> Duration {
-        self.home_of(cidr).map_or(Duration::ZERO, |(_, state)| state.spec().cooldown)
-    }
-
-    fn obstacles_in(&self, window: Cidr) -> Vec<Cidr> {
-        let held = self.held.overlapping(window).map(|(cidr, _)| cidr);
-        held.chain(self.cooling.overlapping(window).map(|(block, _)| block.cidr)).collect()
-    }
+/// One fact as it was before a change.
+pub enum Undo {
+    Allocation(Arc<str>, Option<Arc<Allocation>>),
+    Cooling(Cidr, Option<CoolingEntry>),
+    Pool(String, Option<Arc<Pool>>),
+    Cursors(String, BTreeMap<Family, Cidr>),
 }
 
 /// Loading: index every fact, then derive once.
@@ -145,15 +33,14 @@ impl Space {
         allocation.blocks.iter_mut().for_each(|block| self.describe(&allocation.owner, block));
         let owner: Arc<str> = allocation.owner.as_str().into();
         let allocation = Arc::new(allocation);
-        allocation.cidrs().for_each(|cidr| self.held.insert(cidr, owner.clone()));
         self.store(owner, Some(allocation.clone()));
         allocation.blocks.iter().filter(|block| block.conflict).for_each(|block| self.redescribe(block.cidr));
     }
 
     /// Pools come first.
     pub fn index_cooling(&mut self, block: CoolingBlock) {
-        let cooldown = self.cooldown_of(block.cidr);
-        self.cooling.insert(block, cooldown);
+        let end = block.since + self.cooldown_of(block.cidr);
+        self.set_cooling(block.cidr, Some((block, end).into()));
     }
 
     pub fn derive_everything(&mut self) {
@@ -164,19 +51,24 @@ impl Space {
 /// Changes.
 impl Space {
     /// Replaces an owner's allocation, whose blocks have been described. Returns the changes to cooling.
-    pub fn set_allocation(&mut self, owner: &str, after: Option<Arc<Allocation>>, now: SystemTime) -> Vec<Write> {
+    /// The blocks that it frees cool down from `cooling_since`, or not at all.
+    pub fn set_allocation(
+        &mut self,
+        owner: &str,
+        after: Option<Arc<Allocation>>,
+        cooling_since: Option<SystemTime>,
+    ) -> Vec<Write> {
         let key = self.allocations.get_key_value(owner).map_or_else(|| owner.into(), |(key, _)| key.clone());
-        let before = self.store(key.clone(), after.clone());
+        let before = self.store(key, after.clone());
         let missing_from = |other: &Option<Arc<Allocation>>, block: &Block| {
             other.as_ref().is_none_or(|other| other.cidrs().all(|cidr| cidr != block.cidr))
         };
         let mut writes = Vec::new();
         if let Some(allocation) = &before {
             for block in allocation.blocks.iter().filter(|block| missing_from(&after, block)) {
-                self.held.remove(block.cidr, key.clone());
-                if !self.cooldown_of(block.cidr).is_zero() {
+                if let Some(since) = cooling_since.filter(|_| !self.cooldown_of(block.cidr).is_zero()) {
                     let (space, owner) = (allocation.space.clone(), owner.to_owned());
-                    let cooling = CoolingBlock { space, cidr: block.cidr, owner, since: now };
+                    let cooling = CoolingBlock { space, cidr: block.cidr, owner, since };
                     self.index_cooling(cooling.clone());
                     writes.push(Write::Cooling(cooling));
                 }
@@ -184,9 +76,8 @@ impl Space {
             }
         }
         for block in after.iter().flat_map(|after| &after.blocks).filter(|block| missing_from(&before, block)) {
-            self.held.insert(block.cidr, key.clone());
-            writes
-                .extend(self.cooling.remove(block.cidr).map(|was| Write::Cooled { space: was.space, cidr: was.cidr }));
+            let was_cooling = self.set_cooling(block.cidr, None);
+            writes.extend(was_cooling.map(|was| Write::Cooled { space: was.0.space.clone(), cidr: block.cidr }));
             for (_, name) in self.ranges.overlapping(block.cidr) {
                 self.pools.get_mut(name).into_iter().for_each(|state| state.free.remove(block.cidr));
             }
@@ -196,13 +87,25 @@ impl Space {
         writes
     }
 
-    /// Replaces a pool. Putting the old one back undoes it, unless it was removed.
     pub fn set_pool(&mut self, name: &str, after: Option<Arc<Pool>>) {
+        self.note_cursors(name);
+        if let Some(undo_log) = &mut self.undo_log {
+            undo_log.push(Undo::Pool(name.to_owned(), self.pools.get(name).map(|state| state.pool.clone())));
+        }
+        for range in self.replace_pool(name, after) {
+            self.redescribe(range);
+            let cooling: Vec<_> = self.cooling.overlapping(range).map(|(block, _)| block.clone()).collect();
+            cooling.into_iter().for_each(|block| self.index_cooling(block));
+        }
+    }
+
+    /// Replaces a pool and derives free space anew. Returns the ranges in which blocks may have changed pools.
+    fn replace_pool(&mut self, name: &str, after: Option<Arc<Pool>>) -> Vec<Cidr> {
         if let (Some(state), Some(after)) = (self.pools.get_mut(name), &after)
             && !state.spec().differences(&after.spec).into_iter().any(affects_derived_state)
         {
             state.pool = after.clone();
-            return;
+            return Vec::new();
         }
         let before = self.pools.remove(name);
         for &range in before.iter().flat_map(|state| &state.spec().ranges) {
@@ -219,16 +122,13 @@ impl Space {
         ranges.dedup();
         // The pool itself, its descendants (which inherit exclusions) and its ancestors.
         let relatives = ranges.iter().flat_map(|&range| self.ranges.overlapping(range));
-        let relatives: std::collections::BTreeSet<_> = relatives.map(|(_, name)| name.clone()).collect();
+        let relatives: BTreeSet<_> = relatives.map(|(_, name)| name.clone()).collect();
         relatives.iter().for_each(|name| self.derive_free_space(name));
-        for range in ranges {
-            self.redescribe(range);
-            let cooling: Vec<_> = self.cooling.overlapping(range).map(|(block, _)| block.clone()).collect();
-            cooling.into_iter().for_each(|block| self.index_cooling(block));
-        }
+        ranges
     }
 
     pub fn move_cursor(&mut self, cursor: &Cursor) {
+        self.note_cursors(&cursor.pool);
         if let Some(state) = self.pools.get_mut(&cursor.pool) {
             state.cursors.insert(cursor.last.family(), cursor.last);
         }
@@ -238,19 +138,84 @@ impl Space {
     pub fn end_cooldowns(&mut self, now: SystemTime) -> Vec<Cidr> {
         let mut cooled = Vec::new();
         while let Some((_, cidr)) = self.cooling.first_to_end().filter(|&(end, _)| end <= now) {
-            self.cooling.remove(cidr);
+            self.set_cooling(cidr, None);
             self.refresh(cidr);
             cooled.push(cidr);
         }
         cooled
     }
 
-    /// The one place that changes `allocations`, so that the counts follow.
+    /// The next allocation to release because its time has come.
+    pub fn take_expired(&mut self, now: SystemTime) -> Option<Arc<Allocation>> {
+        while self.next_expiry()? <= now {
+            let (_, owner) = self.expiries.pop_first()?;
+            if let Some(expired) = self.allocations.get(&owner).filter(|held| !self.is_paused(held)) {
+                return Some(expired.clone());
+            }
+        }
+        None
+    }
+
+    pub fn begin_transaction(&mut self) {
+        self.undo_log = Some(Vec::new());
+    }
+
+    /// Undoing puts each fact back, last first. So each step sees the space as its change saw it.
+    pub fn end_transaction(&mut self, is_undone: bool) {
+        for undo in self.undo_log.take().filter(|_| is_undone).into_iter().flatten().rev() {
+            match undo {
+                Undo::Allocation(owner, before) => {
+                    let cidrs = |allocation: &Option<Arc<Allocation>>| {
+                        BTreeSet::from_iter(allocation.iter().flat_map(|it| it.cidrs()))
+                    };
+                    let (restored, dropped) = (cidrs(&before), cidrs(&self.store(owner, before)));
+                    restored.symmetric_difference(&dropped).for_each(|&cidr| self.refresh(cidr));
+                }
+                Undo::Cooling(cidr, before) => {
+                    self.set_cooling(cidr, before);
+                    self.refresh(cidr);
+                }
+                Undo::Pool(name, before) => drop(self.replace_pool(&name, before)),
+                Undo::Cursors(pool, before) => {
+                    self.pools.get_mut(&pool).into_iter().for_each(|state| state.cursors = before.clone())
+                }
+            }
+        }
+    }
+
+    fn note_cursors(&mut self, pool: &str) {
+        if let (Some(undo_log), Some(state)) = (&mut self.undo_log, self.pools.get(pool)) {
+            undo_log.push(Undo::Cursors(pool.to_owned(), state.cursors.clone()));
+        }
+    }
+
+    /// The one place that changes `cooling`.
+    fn set_cooling(&mut self, cidr: Cidr, after: Option<CoolingEntry>) -> Option<CoolingEntry> {
+        let is_set = after.is_some();
+        let before = self.cooling.replace(cidr, after);
+        if let Some(undo_log) = self.undo_log.as_mut().filter(|_| is_set || before.is_some()) {
+            undo_log.push(Undo::Cooling(cidr, before.clone()));
+        }
+        before
+    }
+
+    /// The one place that changes `allocations`, so that the indexes and counts follow.
     fn store(&mut self, owner: Arc<str>, after: Option<Arc<Allocation>>) -> Option<Arc<Allocation>> {
         let before = match after.clone() {
-            Some(allocation) => self.allocations.insert(owner, allocation),
+            Some(allocation) => self.allocations.insert(owner.clone(), allocation),
             None => self.allocations.remove(&owner),
         };
+        if let Some(before) = &before {
+            before.cidrs().for_each(|cidr| self.held.remove(cidr, owner.clone()));
+            before.expiry.iter().for_each(|expiry| _ = self.expiries.remove(&(expiry.time, owner.clone())));
+        }
+        if let Some(after) = &after {
+            after.cidrs().for_each(|cidr| self.held.insert(cidr, owner.clone()));
+            self.expiries.extend(after.expiry.map(|expiry| (expiry.time, owner.clone())));
+        }
+        if let Some(undo_log) = &mut self.undo_log {
+            undo_log.push(Undo::Allocation(owner, before.clone()));
+        }
         for (allocation, step) in [(&after, 1), (&before, -1)] {
             for block in allocation.iter().flat_map(|allocation| &allocation.blocks) {
                 let key = (block.pool.clone(), block.cidr.family());
@@ -303,6 +268,6 @@ impl Space {
 
 /// Whether anything derived depends on this field.
 fn affects_derived_state(field: PoolField) -> bool {
-    use PoolField::{AutoSelect, Labels, Management, Paused, Priority, Selector, Strategy};
-    !matches!(field, Paused | Strategy | AutoSelect | Selector | Priority | Labels | Management)
+    use PoolField::{AutoSelect, Description, Labels, Management, Paused, Priority, Selector, Strategy};
+    !matches!(field, Paused | Strategy | AutoSelect | Selector | Priority | Labels | Management | Description)
 }

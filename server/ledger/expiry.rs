@@ -1,0 +1,83 @@
+//! Grants that end by themselves.
+
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use cidrd::{Allocation, Cause, Change, EventKind, Expiry};
+
+use super::{Call, Ledger, Write, space::Space};
+
+/// What history records as the caller of an expiry.
+const CALLER: &str = "cidrd";
+
+pub fn after(ttl: Duration, now: SystemTime) -> Expiry {
+    Expiry::new(ttl, now + ttl)
+}
+
+/// A full `ttl` from now, but never sooner than it was promised.
+pub fn extend(allocation: &mut Allocation, now: SystemTime) {
+    allocation.expiry.iter_mut().for_each(|expiry| expiry.time = expiry.time.max(now + expiry.ttl));
+}
+
+impl Ledger {
+    /// Nothing expires before this.
+    pub fn next_expiry(&self) -> Option<SystemTime> {
+        self.next_expiry
+    }
+
+    /// Releases up to `most` of the allocations whose time has come.
+    pub fn expire(&mut self, now: SystemTime, mut most: usize) {
+        if self.next_expiry.is_none_or(|next| now < next) {
+            return;
+        }
+        let call = Call { now, caller: CALLER.into() };
+        let is_due = |space: &Space| space.next_expiry().is_some_and(|next| next <= now);
+        for name in Vec::from_iter(self.spaces.iter().filter(|(_, space)| is_due(space)).map(|(name, _)| name.clone()))
+        {
+            while most > 0
+                && let Some(expired) = self.in_space(&name, |space| space.take_expired(now))
+            {
+                let mut event = self.new_event(&call, EventKind::Released);
+                event.cause = Some(Cause::Expired);
+                self.change_allocation(event, Change::Removed(expired), Vec::new());
+                most -= 1;
+            }
+        }
+        self.next_expiry = self.spaces.values().filter_map(Space::next_expiry).min();
+    }
+
+    /// How many allocations expire before a time, in each space that has a pool or an allocation.
+    pub fn expiring_before(&self, time: SystemTime) -> Vec<(String, usize)> {
+        self.spaces.iter().map(|(name, space)| (name.clone(), space.expiring_before(time))).collect()
+    }
+}
+
+impl Space {
+    /// The owners that would expire, were this pool not paused.
+    pub fn expiring_in(&self, pool: &str) -> BTreeSet<Arc<str>> {
+        let ranges = self.pool(pool).into_iter().flat_map(|state| &state.spec().ranges);
+        let owners = ranges.flat_map(|&range| self.held().within(range)).map(|(_, owner)| owner);
+        let is_affected = |held: &Arc<Allocation>| {
+            held.expiry.is_some() && held.blocks.iter().any(|block| block.pool.as_deref() == Some(pool))
+        };
+        owners.filter(|owner| self.allocations().get(*owner).is_some_and(is_affected)).cloned().collect()
+    }
+
+    /// Their renewals may have been lost with the store that a backup replaced, so each that is no longer paused gets
+    /// a full `ttl` again.
+    pub fn extend_resumed(&mut self, owners: BTreeSet<Arc<str>>, now: SystemTime) -> Vec<Write> {
+        let mut writes = Vec::new();
+        for owner in owners {
+            let Some(held) = self.allocations().get(&owner).filter(|held| !self.is_paused(held)) else { continue };
+            let mut extended = Allocation::clone(held);
+            extend(&mut extended, now);
+            let extended = Arc::new(extended);
+            self.set_allocation(&owner, Some(extended.clone()), None);
+            writes.push(Write::Allocation(extended));
+        }
+        writes
+    }
+}
