@@ -152,7 +152,9 @@ pub async fn import(session: &Session, flags: ImportFlags) -> Result<(), Failure
     }
     session.note_dry_run();
     if !session.dry_run && pools > 0 {
-        note("every pool is paused: adopt the grants made since the backup, and only then start the agents or run `cidrctl pool resume`");
+        note(
+            "every pool is paused: adopt the grants made since the backup, and only then start the agents or run `cidrctl pool resume`",
+        );
     }
     let text = || format!("imported {pools} pool(s) and {allocations} allocation(s)\n");
     session.out.show(text, || json(&proto::ImportResponse { pools, allocations, epoch, partial }))

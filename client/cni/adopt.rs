@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -10,7 +11,7 @@ use serde_json::Value;
 
 use crate::{
     adopted,
-    cluster_wide::ClusterWide,
+    cluster_wide::{ClusterWide, gateways},
     config::{Config, Mode, json},
     error::{Code, Error},
     host::Host,
@@ -23,6 +24,8 @@ use crate::{
 pub struct Report {
     /// The host's blocks that the server now has.
     pub blocks: Vec<Cidr>,
+    /// The bridge's addresses that the server now has reserved.
+    pub gateways: Vec<IpAddr>,
     pub attachments: usize,
     /// What could not be recorded.
     pub errors: Vec<Error>,
@@ -35,11 +38,19 @@ pub async fn run(config_path: &Path, results_folder: Option<&Path>) -> Result<Re
     config.warn_of_unused_keys();
     let paths = result_files(results_folder)?;
     let mut report = Report::default();
-    if config.ipam.mode == Mode::NodeBlock {
-        let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
-        match NodeBlock::new(&config, &host)?.adopt_blocks().await {
-            Ok(blocks) => report.blocks = blocks,
-            Err(error) => report.errors.push(error),
+    let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
+    // An earlier run may have adopted a dead pod's result, which the operator has removed since.
+    match config.ipam.mode {
+        Mode::ClusterWide => {
+            report.errors.extend(adopted::free_ended(&config, &host, &ClusterWide::new(&config, &host)?).await.err());
+        }
+        Mode::NodeBlock => {
+            let ipam = NodeBlock::new(&config, &host)?;
+            report.errors.extend(adopted::free_ended(&config, &host, &ipam).await.err());
+            match ipam.adopt_blocks().await {
+                Ok(blocks) => report.blocks = blocks,
+                Err(error) => report.errors.push(error),
+            }
         }
     }
     for path in paths.iter().filter(|path| result_cache::may_be_of(&config.network, path)) {
@@ -50,6 +61,15 @@ pub async fn run(config_path: &Path, results_folder: Option<&Path>) -> Result<Re
             },
             Ok(_) => {}
             Err(error) => report.errors.push(error),
+        }
+    }
+    // After the pods, so that one which has the gateway's address is recorded and found.
+    if config.ipam.mode == Mode::ClusterWide && config.host_is_gateway() {
+        for outcome in gateways::adopt(&Config::new(plugin)?).await.unwrap_or_else(|error| vec![Err(error)]) {
+            match outcome {
+                Ok(gateway) => report.gateways.push(gateway),
+                Err(error) => report.errors.push(error),
+            }
         }
     }
     Ok(report)
@@ -71,6 +91,7 @@ async fn adopt(plugin: &Value, cached: CachedResult) -> Result<(), Error> {
     if cached.addresses.is_empty() {
         return Err(Error::new(Code::Decoding, "the result has no address under ips, ip4 or ip6"));
     }
+    result_cache::warn_if_old(&cached.path);
     let mut attachment = cached.attachment.clone();
     let added = cached.addresses.iter().try_for_each(|&address| attachment.add_fixed(address));
     added.map_err(|why| Error::new(Code::Decoding, why))?;
@@ -92,6 +113,9 @@ fn our_plugin(file: &Value) -> Result<Value, Error> {
             "name": json::at(file, &["name"]),
             "cniVersion": json::at(file, &["cniVersion"]),
             "ipam": json::at(plugin, &["ipam"]),
+            "type": json::at(plugin, &["type"]),
+            "isGateway": json::at(plugin, &["isGateway"]),
+            "isDefaultGateway": json::at(plugin, &["isDefaultGateway"]),
         })),
         (None, _) => Err(Error::config("ipam.type", "no plugin in the file has \"cidrd-cni\"")),
         _ => Err(Error::config("ipam.type", "several plugins in the file have \"cidrd-cni\"; give a file with one")),

@@ -16,7 +16,7 @@ use crate::{adopt, error::Error};
 #[derive(Parser)]
 #[command(name = "cidrd-cni", version)]
 enum Command {
-    /// Record the addresses of this host's running pods, and in node-block mode its blocks
+    /// Record the addresses of this host's running pods, and its blocks or its bridge's address
     ///
     /// Run it on every host after a restore, or when moving from another IPAM plugin. It is safe to repeat, and works
     /// on a paused pool. It exits with 1 if anything could not be read or recorded.
@@ -54,6 +54,7 @@ fn print_report(report: &adopt::Report) -> ExitCode {
     if !report.blocks.is_empty() {
         say(&format!("the server has the host's {}", listed(&report.blocks)));
     }
+    report.gateways.iter().for_each(|gateway| say(&format!("the server has the gateway {gateway}")));
     let found_none = report.attachments == 0 && report.errors.is_empty();
     let hint = if found_none { "; if pods are running, give the folder of their results" } else { "" };
     say(&format!("adopted {} attachment(s){hint}", report.attachments));

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::{
-    error::Error,
+    error::{Error, warn},
     files::{self, Survive, digest},
 };
 
@@ -67,7 +67,11 @@ impl Host {
                     }
                 };
                 // Pods must start on a host whose /run we cannot write, as under a rootless runtime.
-                files::folder(RUN_FOLDER.into()).and_then(|_| files::write(&run_copy, &identity, Survive::Kill)).ok();
+                let copied =
+                    files::folder(RUN_FOLDER.into()).and_then(|_| files::write(&run_copy, &identity, Survive::Kill));
+                if let Err(error) = copied {
+                    warn(format_args!("{error}; the host's ID has no copy, and is lost if dataDir is wiped"));
+                }
                 identity.id
             }
         };

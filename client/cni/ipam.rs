@@ -8,8 +8,8 @@ use crate::{address::Address, attachment::Attachment, error::Error};
 pub trait Ipam {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error>;
     async fn del(&self, attachment: &Attachment) -> Result<(), Error>;
-    /// Fails unless the attachment holds addresses that `verify` accepts. If the server gives no answer, the host's
-    /// own record decides.
+    /// Fails unless the attachment holds addresses that `verify` accepts. If the server gives no answer, or has them
+    /// for nobody, the host's own record decides.
     async fn check(
         &self,
         attachment: &Attachment,

@@ -6,6 +6,7 @@ mod address;
 mod adopt;
 mod adopted;
 mod attachment;
+mod check;
 mod cli;
 mod cluster_wide;
 mod commands;

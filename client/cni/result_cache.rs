@@ -22,7 +22,7 @@ use crate::{
 
 /// Multus comes first, as the runtime's own cache repeats its results under the name of Multus's network.
 pub const FOLDERS: [&str; 2] = ["/var/lib/cni/multus/results", "/var/lib/cni/results"];
-/// Allows for a clock that was set after boot. A dead address kept is better than a live one missed.
+/// Allows for a clock that was corrected after boot.
 const CLOCK_MARGIN: Duration = Duration::from_secs(3600);
 
 pub struct CachedResult {
@@ -55,15 +55,37 @@ struct Entry {
     address: String,
 }
 
-/// The files in a folder that this boot may have written, newest first: of two with one address, that is the live one.
+/// The files in a folder, newest first: of two with one address, that is more likely the live one.
 pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let uptime = fs::read_to_string("/proc/uptime")?;
-    let uptime = uptime.split('.').next().and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
-    let booted = uptime.and_then(|uptime| SystemTime::now().checked_sub(uptime + CLOCK_MARGIN));
     let mut paths: Vec<_> = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-    paths.retain(|path| Some(written(path)) >= booted);
     paths.sort_by_cached_key(|path| Reverse(written(path)));
     Ok(paths)
+}
+
+/// Whether the clock says that a file is from an earlier boot. It says so of a running pod's too, once it has jumped
+/// forward, so this is never a ground to give the address away.
+pub fn seems_old(path: &Path) -> bool {
+    let uptime = fs::read_to_string("/proc/uptime").unwrap_or_default();
+    let uptime = uptime.split('.').next().and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+    Some(written(path)) < uptime.and_then(|uptime| SystemTime::now().checked_sub(uptime + CLOCK_MARGIN))
+}
+
+pub fn warn_if_old(path: &Path) {
+    if seems_old(path) {
+        let advice = "its addresses are kept, so remove it if its pod is gone";
+        warn(format_args!("{} is dated before this boot; {advice}", path.display()));
+    }
+}
+
+/// What the usual folders have for one attachment.
+pub fn addresses_of(attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
+    let name = format!("{}-{}-{}", attachment.network, attachment.container, attachment.interface);
+    for path in FOLDERS.iter().map(|folder| Path::new(folder).join(&name)).filter(|path| path.exists()) {
+        if let Some(cached) = read(&path)?.filter(|cached| cached.attachment.path() == attachment.path()) {
+            return Ok(cached.addresses);
+        }
+    }
+    Ok(Vec::new())
 }
 
 fn written(path: &Path) -> SystemTime {
@@ -101,13 +123,19 @@ pub fn read_all(network: &str) -> Result<Vec<CachedResult>, Error> {
     let mut results = Vec::new();
     for folder in FOLDERS {
         let paths = match list(folder.as_ref()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             // The runtime that runs us can read its cache, so a forbidden one is another user's.
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => continue,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                warn(format_args!("{}; its cached results are skipped", Error::io(folder)(error)));
+                continue;
+            }
             paths => paths.map_err(Error::io(folder))?,
         };
         for path in paths {
             match read(&path) {
                 Ok(result) => results.extend(result),
+                // What a power cut leaves behind must not keep pods from starting.
+                Err(error) if seems_old(&path) && path.metadata().is_ok_and(|file| file.len() == 0) => warn(error),
                 Err(error) if may_be_of(network, &path) => {
                     let message = format!("{error}; it may hold a running pod's address, so remove it if it does not");
                     return Err(Error::new(error.code, message));

@@ -98,7 +98,6 @@ async fn a_bad_call_gets_the_specifications_code_and_names_the_key() {
         ("ipam datadir", json!("/x"), 7, "ipam.dataDir: is given twice"),
         ("ipam subnet", json!("10.1.0.0/20"), 7, "ipam.subnet"),
         ("ipam gateway", json!("10.1.0.1"), 7, "ipam.gateway"),
-        ("runtimeConfig ipRanges", json!([[{"subnet": "10.1.0.0/24"}]]), 7, "runtimeConfig.ipRanges"),
         ("ipam resolvConf", json!("/none"), 7, "ipam.resolvConf"),
         ("ipam dataDir", json!("relative"), 7, "ipam.dataDir"),
         ("ipam dataDir", json!("/proc/none"), 5, "/proc/none"),
@@ -123,7 +122,8 @@ async fn what_has_no_effect_gets_a_warning() {
     let stderr = |network: &Network, arguments| {
         let added = run(network.command("ADD", "a").env("CNI_ARGS", arguments), network.config.to_string());
         assert_eq!(added.code, Some(0), "{}", added.stdout);
-        added.stderr
+        // Without root, the plugin also warns that it cannot use the machine's own folders.
+        added.stderr.lines().filter(|line| !line.contains("Permission denied")).collect::<String>()
     };
     assert_eq!(stderr(&network, "IgnoreUnknown=true;K8S_POD_NAME=a;K8S_POD_UID=1;"), "");
     assert_mentions(stderr(&network, "GATEWAY=10.2.0.9;IP"), &["GATEWAY=10.2.0.9", "not KEY=VALUE"]);
@@ -136,31 +136,16 @@ async fn what_has_no_effect_gets_a_warning() {
 }
 
 #[tokio::test]
-async fn no_pod_gets_the_gateway_that_a_bridge_chooses() {
-    let server = Server::start("").await;
-    for (at, (key, value)) in
-        [("isGateway", json!(true)), ("isdefaultgateway", json!(true)), ("type", json!("ptp"))].into_iter().enumerate()
-    {
-        server.ctl(&format!("pool create p{at} 10.{at}.0.0/30 10.{at}.1.0/30 fd0{at}::/64 --kind addresses")).ok();
-        let network = Network::new(&server, "cluster-wide").with("ipam pool", format!("p{at}")).with(key, value);
-        let fixed = network.with("args cni ips", json!([format!("fd0{at}::1")]));
-        assert_error(fixed.call("ADD", "fixed"), 101, "is the gateway");
-        for range in 0..2 {
-            let expected = json!([
-                {"address": format!("10.{at}.{range}.2/30"), "gateway": format!("10.{at}.{range}.1")},
-                {"address": format!("fd0{at}::{}/64", range + 2), "gateway": format!("fd0{at}::1")},
-            ]);
-            assert_eq!(network.call("ADD", &range.to_string()).json()["ips"], expected);
-        }
-        assert_error(network.call("ADD", "third"), 100, "no free");
-    }
-    let plain = Network::new(&server, "cluster-wide").with("ipam pool", "p0").with("isGateway", false);
-    let added = plain.with("args cni ips", json!(["10.0.0.1", "fd00::1"])).call("ADD", "a").json();
-    assert_eq!(added["ips"], json!([{"address": "10.0.0.1/30"}, {"address": "fd00::1/64"}]));
-
-    server.ctl("pool create routed fd09::/64 --kind addresses --gateway fe80::1").ok();
-    let routed = plain.with("ipam pool", "routed").with("isGateway", true).call("ADD", "b").json();
-    assert_eq!(routed["ips"], json!([{"address": "fd09::1/64", "gateway": "fe80::1"}]));
+#[ignore = "needs root, to make /run read-only in a mount namespace; run tests/run"]
+async fn a_host_id_that_cannot_be_copied_gets_a_warning() {
+    let server = plugin::server("").await;
+    let mut network = Network::new(&server, "cluster-wide");
+    network.mounts = "/bin/mount -n -t tmpfs -o ro none /run".into();
+    let added = network.call("ADD", "a");
+    assert_mentions(&added.stderr, &["/run/cidrd-cni", "ID has no copy"]);
+    added.ok();
+    network.mounts.clear();
+    assert_eq!(network.call("ADD", "b").stderr, "");
 }
 
 #[test]

@@ -28,6 +28,24 @@ async fn results_of_every_version_are_adopted() {
 }
 
 #[tokio::test]
+async fn a_result_dated_before_the_boot_is_adopted_until_it_is_removed() {
+    let server = plugin::server("").await;
+    server.ctl("adopt node 10.2.0.0/20").ok();
+    for (mode, net) in MODES.into_iter().zip([1, 2]) {
+        let network = Network::new(&server, mode).with("ipam blockOwner", (mode == "node-block").then_some("node"));
+        let result = json!({"ips": [{"address": format!("10.{net}.0.2/20")}]});
+        plugin::backdate(&network.cache("live", result.clone()));
+        let dead = network.cache("dead", result);
+        network.adopt().fails(1, &["net-live-eth0", "net/dead/eth0"]);
+        fs::remove_file(dead).unwrap();
+        let adopted = network.adopt();
+        assert_mentions(&adopted.stderr, &["net-live-eth0 is dated before this boot", "adopted 1 attachment"]);
+        adopted.ok();
+        assert!(network.add("new").starts_with(&format!("10.{net}.0.3/20")));
+    }
+}
+
+#[tokio::test]
 async fn a_result_that_cannot_be_read_is_an_error_and_the_others_are_adopted() {
     let server = plugin::server("").await;
     let network = Network::new(&server, "cluster-wide");

@@ -27,7 +27,7 @@ async fn a_node_block_serves_without_the_server_until_it_is_lost() {
     server.ctl("release --selector cidrd.io/host --yes").ok();
     server.ctl("allocate other --pool node-block --cidr 10.2.0.0/20,fd02::/64").ok();
     assert_eq!(network.add("c"), "10.2.16.2/20,fd02:0:0:1::2/64");
-    assert_error(network.with("prevResult ips", json!([])).call("CHECK", "b"), 102, "has lost");
+    assert_error(network.check("b", "10.2.0.3/20,fd02::3/64"), 102, "has lost");
 
     let agents = Network::new(&server, "node-block").with("ipam blockOwner", "other");
     assert_eq!(
@@ -52,7 +52,7 @@ async fn only_an_add_takes_a_node_block_and_it_takes_back_one_that_a_restore_for
     server.ctl("adopt other 10.2.16.0/20").ok();
 
     network.call("STATUS", "").ok();
-    assert_error(network.with("prevResult ips", json!([])).call("CHECK", "a"), 102, "has lost");
+    network.check("a", "10.2.0.2/20,fd02::2/64").ok();
     assert_eq!(server.held().await.len(), 1);
     assert_eq!(network.add("b"), "10.2.0.3/20,fd02::3/64");
     assert_error(late.call("ADD", "b"), 11, "paused");
@@ -96,6 +96,29 @@ async fn a_new_pod_never_gets_an_address_in_conflict() {
     assert_eq!(network.add("running"), held);
     assert_error(network.call("ADD", "new"), 11, "also holds 10.1.0.2");
     assert_eq!(network.add("new"), "10.1.0.3/20,fd01::3/64");
+}
+
+#[tokio::test]
+#[ignore = "needs root, to put cached results in /var/lib in a mount namespace; run tests/run"]
+async fn a_rebuild_keeps_an_address_whatever_the_clock_says() {
+    let server = plugin::server("").await;
+    server.ctl("adopt node 10.2.0.0/29").ok();
+    let mut network = Network::new(&server, "node-block").with("ipam blockOwner", "node");
+    network.mount_results();
+    let result = |last| json!({"ips": [{"address": format!("10.2.0.{last}/29")}]});
+    let cut_off = network.results().join("net-cut-off-eth0");
+    let old = [network.cache("alone", result(2)), network.cache("live", result(3)), cut_off.clone()];
+    fs::write(cut_off, "").unwrap();
+    old.iter().for_each(|path| plugin::backdate(path));
+    let dead = network.cache("dead", result(3));
+
+    let added = network.call("ADD", "new");
+    assert_mentions(&added.stderr, &["net-alone-eth0 is dated before", "net-live-eth0 has 10.2.0.3", "net-cut-off"]);
+    assert_eq!(plugin::addresses(added), "10.2.0.4/29");
+    network.check("live", "10.2.0.3/29").ok();
+    network.del("dead");
+    fs::remove_file(dead).unwrap();
+    assert_error(network.with("args cni ips", json!(["10.2.0.3"])).call("ADD", "thief"), 101, "net/live/eth0");
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Server,
+    Server, assert_mentions,
     plugin::{self, Network, assert_error},
     run,
 };
@@ -93,13 +93,33 @@ async fn ranges_narrow_the_hosts_blocks() {
 }
 
 #[tokio::test]
+async fn the_runtimes_ranges_alone_stop_no_pod() {
+    let (server, borrowing) = host().await;
+    let networks = [
+        (Network::new(&server, "cluster-wide"), "10.1.0.2/20,fd01::2/64"),
+        (Network::new(&server, "node-block"), "10.2.16.2/20,fd02:0:0:1::2/64"),
+        (borrowing, "10.2.0.2/29,fd02::2/125"),
+    ];
+    for (network, expected) in networks {
+        for ranges in [json!([[{"subnet": "10.9.0.0/24"}]]), json!([[]]), json!("banana")] {
+            let network = network.with("runtimeConfig ipRanges", ranges);
+            let added = network.call("ADD", "a");
+            assert_mentions(&added.stderr, &["runtimeConfig.ipRanges", "ignored"]);
+            assert_eq!(plugin::addresses(added), expected);
+            network.check("a", expected).ok();
+            network.call("STATUS", "").ok();
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_range_that_cidrd_cannot_serve_is_refused_by_its_key() {
     let (_server, network) = host().await;
     let (ours, other) = (json!({"subnet": "10.2.0.0/29"}), json!({"subnet": "10.2.1.0/29"}));
     for (keys, part) in [
         (json!({"ipam ranges": [[other]]}), "ipam.ranges[0]: is for 10.2.1.0/29, but the host has 10.2.0.0/29"),
         (json!({"ipam subnet": "10.2.0.0/30"}), "ipam.subnet: is for 10.2.0.0/30"),
-        (json!({"runtimeConfig ipRanges": [[other]]}), "runtimeConfig.ipRanges[0]: is for"),
+        (json!({"runtimeConfig ipRanges": [[other]], "ipam gateway": "fe80::1"}), "runtimeConfig.ipRanges[0]: is for"),
         (json!({"ipam ranges": [[ours], [other]]}), "ipam.ranges[1]: asks for a second IPv4 address"),
         (json!({"ipam ranges": [[ours, other]]}), "ipam.ranges[0]: has a second subnet"),
         (json!({"ipam ranges": [[ours, {"subnet": "fd02::/125"}]]}), "ipam.ranges[0]: mixes"),

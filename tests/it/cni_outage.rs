@@ -74,6 +74,61 @@ async fn check_answers_from_the_hosts_record_while_the_server_is_away() {
 }
 
 #[tokio::test]
+async fn check_fails_after_a_restore_only_if_another_owner_holds_the_address() {
+    let files = Authority::new();
+    let callers = "callers: [{name: cni, role: allocator, token: a-token-of-some-length, owner_prefix: cni}]";
+    for mode in MODES {
+        let mut server = plugin::server("").await;
+        let backup = server.ctl("export").ok();
+        let network = Network::new(&server, mode);
+        let (live, taken) = (network.add("live"), network.add("taken"));
+        let passes = |warning| {
+            let checked = network.check("live", &live);
+            assert_mentions(&checked.stderr, &[warning]);
+            checked.ok();
+        };
+        server.lose_everything().await;
+        network.call("STATUS", "").ok();
+        passes("cidrd-cni adopt");
+        server.process.kill();
+        passes("own record");
+        server.restart().await;
+        server.ctl_with("import -", backup).ok();
+        server.ctl(&format!("adopt other {}", taken.split('/').next().unwrap())).ok();
+        passes("cidrd-cni adopt");
+        assert_error(network.check("live", &taken), 102, "prevResult has");
+        assert_error(network.check("taken", &taken), 102, "other holds it");
+
+        server.flags = format!("--access-file {}", files.write("access.yaml", callers));
+        server.restart().await;
+        let bounded = network.with("ipam tokenFile", files.write("token", "a-token-of-some-length"));
+        bounded.check("live", &live).ok();
+        assert_error(bounded.check("taken", &taken), 102, "another owner holds it");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root, to put cached results in /var/lib in a mount namespace; run tests/run"]
+async fn check_answers_from_the_cached_result_when_data_dir_is_wiped() {
+    for mode in MODES {
+        let mut server = plugin::server("").await;
+        let mut network = Network::new(&server, mode);
+        network.mount_results();
+        let live = network.add("live");
+        plugin::backdate(&network.cache("live", network.call("ADD", "live").json()));
+        std::fs::write(network.results().join("net-damaged-eth0"), "{").unwrap();
+        std::fs::remove_dir_all(network.data_dir()).unwrap();
+        server.process.kill();
+        network.check("live", &live).ok();
+        assert_error(network.check("unknown", &live), 102, "no address");
+        server.lose_everything().await;
+        network.check("live", &live).ok();
+        server.ctl(&format!("adopt other {}", live.split('/').next().unwrap())).ok();
+        assert_error(network.check("live", &live), 102, "other holds it");
+    }
+}
+
+#[tokio::test]
 async fn del_succeeds_with_any_configuration_and_the_address_is_freed() {
     let files = Authority::new();
     let access = files.write("access.yaml", "callers: [{name: cni, role: allocator, token: a-token-of-some-length}]");

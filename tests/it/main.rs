@@ -23,6 +23,7 @@ mod cli_warnings;
 mod cni;
 mod cni_adopt;
 mod cni_blocks;
+mod cni_gateway;
 mod cni_host_local;
 mod cni_leaks;
 mod cni_outage;

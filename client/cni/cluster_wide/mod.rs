@@ -1,5 +1,6 @@
 //! The default mode: each attachment is one allocation on the server.
 
+pub mod gateways;
 mod records;
 mod releases;
 
@@ -8,6 +9,7 @@ use std::{collections::BTreeMap, fs::File, net::IpAddr};
 use cidrd::{
     AdoptRequest, AllocateRequest, Allocation, BlockRequest, Client, Family, Filter, Labels, Reason, ReleaseRequest,
 };
+use futures::future::try_join_all;
 
 pub use self::releases::{queue_release_in_any_space, send_queued_releases};
 use self::{
@@ -17,10 +19,12 @@ use self::{
 use crate::{
     address::{Address, first_host},
     attachment::Attachment,
+    check,
     config::Config,
     error::{Code, Error, warn},
     host::Host,
     ipam::Ipam,
+    result, result_cache,
 };
 
 pub struct ClusterWide<'a> {
@@ -86,12 +90,11 @@ impl<'a> ClusterWide<'a> {
         // Allocate reports a missing pool.
         let pool = self.config.client()?.get_pool(self.space(), pool).await?.unwrap_or_default().spec;
         if self.config.host_is_gateway() {
-            let has_gateway = |range| pool.gateways_by_range().any(|(with, _)| with == range);
-            let without = pool.ranges.iter().copied().filter(|&range| !has_gateway(range));
-            request.avoid = without.map(|range| first_host(range).into()).collect();
-        }
-        if let Some(&gateway) = attachment.fixed.iter().find(|&&fixed| request.avoid.contains(&fixed.into())) {
-            return Err(gateway_is_no_pod_address(gateway));
+            let mut chosen = gateways::ranges_without(&pool).into_iter().map(first_host);
+            if let Some(gateway) = chosen.find(|gateway| attachment.fixed.contains(gateway)) {
+                return Err(gateway_is_no_pod_address(gateway));
+            }
+            request.avoid = gateways::reserve_open_ranges(self.config, &pool).await?;
         }
         if !attachment.fixed.is_empty() {
             let block = |&family| match attachment.fixed_in(family) {
@@ -125,7 +128,7 @@ impl<'a> ClusterWide<'a> {
         let addresses = match allocation.blocks.iter().find(|block| is_new && block.conflict) {
             // The server never grants such an address, but it may have been adopted for this owner.
             Some(block) => Err(Error::new(Code::TryAgainLater, format!("another owner also holds {}", block.cidr))),
-            None => allocation.blocks.iter().map(|block| self.address(block)).collect(),
+            None => try_join_all(allocation.blocks.iter().map(|block| self.address(block))).await,
         };
         if is_new && addresses.is_err() {
             // If this fails, the DEL that follows has a grant to release.
@@ -135,18 +138,32 @@ impl<'a> ClusterWide<'a> {
         addresses
     }
 
-    fn address(&self, block: &cidrd::Block) -> Result<Address, Error> {
+    async fn address(&self, block: &cidrd::Block) -> Result<Address, Error> {
         let Some(subnet) = block.subnet else {
             let problem = "is not an address pool that has the attachment's addresses";
             let hint = "for blocks, set \"mode\": \"node-block\"";
             return Err(Error::config("ipam.pool", format!("{:?} {problem}; {hint}", self.config.ipam.pool)));
         };
         let gateway = block.gateway.or_else(|| self.config.host_is_gateway().then(|| first_host(subnet)));
-        match block.cidr.address() {
-            address if self.config.host_is_gateway() && gateway == Some(address) => {
-                Err(gateway_is_no_pod_address(address))
-            }
-            address => Ok(Address { address, subnet_length: subnet.prefix_length(), gateway }),
+        let address = block.cidr.address();
+        if self.config.host_is_gateway() && gateway == Some(address) {
+            return Err(gateway_is_no_pod_address(address));
+        }
+        if let Some(chosen) = gateway.filter(|_| block.gateway.is_none()) {
+            // The pool may have changed since it was read, or the address be an earlier grant in a closed range.
+            gateways::reserve(self.config, chosen).await?;
+        }
+        Ok(Address { address, subnet_length: subnet.prefix_length(), gateway })
+    }
+
+    /// By the host's record or, if `dataDir` was wiped, by the runtime's.
+    fn held_on_host(&self, attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
+        match self.records.live(attachment).inspect_err(|error| warn(error)).ok().flatten().map(|it| it.answer) {
+            Some(Some(Answer::Granted(held))) => Ok(held),
+            // Version 0.1.0 recorded the attachment, but not its addresses.
+            Some(None) => result::previous_addresses(self.config),
+            _ if self.records.queued(attachment)?.is_some() => Ok(Vec::new()),
+            _ => result_cache::addresses_of(attachment),
         }
     }
 
@@ -213,19 +230,16 @@ impl Ipam for ClusterWide<'_> {
         attachment: &Attachment,
         verify: impl Fn(&[IpAddr]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        match self.held_on_server(attachment).await {
-            Ok(held) => {
-                self.clean_up().await;
-                return verify(&held);
-            }
-            Err(error) => warn(format_args!("{error}; answering from the host's own record")),
+        let on_server = self.held_on_server(attachment).await.inspect_err(check::warn_of_no_answer);
+        let Ok(on_server) = on_server else { return verify(&self.held_on_host(attachment)?) };
+        self.clean_up().await;
+        let Err(mismatch) = verify(&on_server) else { return Ok(()) };
+        let on_host = self.held_on_host(attachment)?;
+        if on_host.is_empty() {
+            return Err(mismatch);
         }
-        match self.records.live(attachment)?.map(|record| record.answer) {
-            Some(Some(Answer::Granted(held))) => verify(&held),
-            // Version 0.1.0 recorded the attachment, but not its addresses.
-            Some(None) => Ok(()),
-            _ => verify(&[]),
-        }
+        verify(&on_host)?;
+        check::refuse_if_taken(self.config, &self.owner(attachment), &on_host).await
     }
 
     async fn attachments(&self) -> (Vec<Attachment>, Option<Error>) {

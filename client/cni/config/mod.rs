@@ -35,6 +35,8 @@ pub struct Config {
     pub ranges: Ranges,
     /// When this call must have answered.
     pub deadline: Instant,
+    /// Why `runtimeConfig.ipRanges` has no effect.
+    ignored_ranges: Option<Error>,
     whole: Value,
     /// Made on first use, as only calls to the server may fail for unusable credentials.
     client: OnceCell<Result<Client, Error>>,
@@ -70,9 +72,16 @@ impl Config {
         check_name("name", &network)?;
         let ipam: IpamSection = json::get(&whole, &["ipam"])?.ok_or_else(|| Error::config("ipam", "is required"))?;
         ipam.check()?;
-        let ranges = ipam.ranges(json::get(&whole, &["runtimeConfig", "ipRanges"])?.unwrap_or_default())?;
+        // Version 0.1.0 had no range keys and ignored the runtime's. A network that it served must go on working.
+        let own = ipam.ranges(Vec::new())?;
+        let from_runtime = json::get(&whole, &["runtimeConfig", "ipRanges"]);
+        let (mut ranges, ignored_ranges) = match from_runtime.and_then(|sets| ipam.ranges(sets.unwrap_or_default())) {
+            Err(problem) if own.is_empty() => (Ranges::default(), Some(problem)),
+            all => (all?, None),
+        };
+        ranges.are_optional = own.is_empty();
         let deadline = Instant::now() + ipam.timeout()?;
-        Ok(Self { version, network, ipam, ranges, deadline, whole, client: OnceCell::new() })
+        Ok(Self { version, network, ipam, ranges, deadline, ignored_ranges, whole, client: OnceCell::new() })
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Option<T>, Error> {
@@ -98,6 +107,7 @@ impl Config {
     }
 
     pub fn warn_of_unused_keys(&self) {
+        self.ignored_ranges.iter().for_each(ranges::warn_of_ignored);
         if let Some(warning) = self.ipam.credentials().warning(&self.ipam.server) {
             warn(format_args!("ipam.serverName: {warning}"));
         }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::{
     address::{bits_of, first_host},
-    error::Error,
+    error::{Error, warn},
 };
 
 /// One range, as it is written. Without a `subnet`, it is for the host's block of its family.
@@ -31,7 +31,11 @@ struct WrittenSet {
 
 /// All the ranges of a configuration: at most one set for each family.
 #[derive(Default)]
-pub struct Ranges(Vec<WrittenSet>);
+pub struct Ranges {
+    sets: Vec<WrittenSet>,
+    /// Only the runtime gave them. Version 0.1.0 served such a network from the whole block, so they stop no pod.
+    pub are_optional: bool,
+}
 
 /// The parts of one block from which a pod gets one address.
 pub struct RangeSet {
@@ -89,7 +93,7 @@ impl Ranges {
             Some([first, rest @ ..]) if rest.iter().all(|family| family == first) => *first,
             Some(_) => return refuse("mixes IPv4 and IPv6; give each family a list of its own".into()),
         };
-        if let Some(other) = self.0.iter().find(|set| set.family == family) {
+        if let Some(other) = self.sets.iter().find(|set| set.family == family) {
             let problem = format!("asks for a second {family} address, beside {}", other.key);
             return refuse(format!("{problem}; cidrd gives an interface one address of each family"));
         }
@@ -102,21 +106,35 @@ impl Ranges {
         }
         let set = WrittenSet { key, family, subnet, ranges };
         subnet.map(|subnet| set.within(subnet)).transpose()?;
-        self.0.push(set);
+        self.sets.push(set);
         Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sets.is_empty()
     }
 
     /// The blocks that the host must have, IPv4 first.
     pub fn subnets(&self) -> Vec<Cidr> {
-        let mut subnets: Vec<_> = self.0.iter().filter_map(|set| set.subnet).collect();
+        let mut subnets: Vec<_> = self.sets.iter().filter_map(|set| set.subnet).collect();
         subnets.sort();
         subnets
     }
 
     /// One set for each address that a pod gets. If any subnet is named, only the families named are served.
     pub fn resolve(&self, blocks: &[Cidr]) -> Result<Vec<RangeSet>, Error> {
+        match self.within(blocks) {
+            Err(problem) if self.are_optional => {
+                warn_of_ignored(&problem);
+                Self::default().within(blocks)
+            }
+            sets => sets,
+        }
+    }
+
+    fn within(&self, blocks: &[Cidr]) -> Result<Vec<RangeSet>, Error> {
         let mut sets = Vec::new();
-        for set in &self.0 {
+        for set in &self.sets {
             let agrees = |block: &&Cidr| block.family() == set.family && set.subnet.is_none_or(|it| it == **block);
             let Some(&block) = blocks.iter().find(agrees) else {
                 let wanted = set.subnet.map_or(set.family.to_string(), |subnet| subnet.to_string());
@@ -125,7 +143,7 @@ impl Ranges {
             sets.push(set.within(block)?);
         }
         if self.subnets().is_empty() {
-            for &block in blocks.iter().filter(|block| self.0.iter().all(|set| set.family != block.family())) {
+            for &block in blocks.iter().filter(|block| self.sets.iter().all(|set| set.family != block.family())) {
                 let whole = RangeKeys::default().within(block).map_err(|problem| Error::config("ipam", problem))?;
                 sets.push(RangeSet { block, ranges: vec![whole] });
             }
@@ -141,6 +159,10 @@ impl RangeSet {
         let is_usable = self.block.contains(address.into()) && self.ranges.iter().all(|it| it.gateway != address);
         self.ranges.iter().find(|range| is_usable && range.bits.contains(&bits_of(address)))
     }
+}
+
+pub fn warn_of_ignored(problem: &Error) {
+    warn(format_args!("{problem}; the runtime's ranges are ignored"));
 }
 
 /// Whether a block can hold a gateway and a pod.

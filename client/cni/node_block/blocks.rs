@@ -20,7 +20,7 @@ use crate::{
 pub struct Blocks<'a> {
     config: &'a Config,
     host: &'a Host,
-    owner: String,
+    pub owner: String,
     known: PathBuf,
     lost: PathBuf,
 }
@@ -33,7 +33,7 @@ impl<'a> Blocks<'a> {
         Self { config, host, owner, lost: known.with_extension("lost"), known }
     }
 
-    pub fn known(&self) -> Result<Vec<Cidr>, Error> {
+    fn known(&self) -> Result<Vec<Cidr>, Error> {
         Ok(files::read(&self.known)?.unwrap_or_default())
     }
 
@@ -183,7 +183,13 @@ impl<'a> Blocks<'a> {
         if let Some(regained) = self.regain().await? {
             return Ok(regained);
         }
-        let allocation = self.config.client()?.allocate(self.request(&self.config.ranges.subnets())).await?;
+        let (ranges, subnets) = (&self.config.ranges, self.config.ranges.subnets());
+        let allocation = match self.config.client()?.allocate(self.request(&subnets)).await {
+            Err(refusal) if ranges.are_optional && !subnets.is_empty() && !refusal.is_unavailable() => {
+                self.config.client()?.allocate(self.request(&[])).await?
+            }
+            outcome => outcome?,
+        };
         if let Some(block) = allocation.cidrs().find(|&block| !has_room(block)) {
             self.config.client()?.release(ReleaseRequest::of(&allocation)).await?;
             let pool = &self.config.ipam.pool;

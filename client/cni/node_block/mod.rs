@@ -15,6 +15,7 @@ use self::{
 use crate::{
     address::Address,
     attachment::Attachment,
+    check,
     config::Config,
     error::{Code, Error, warn},
     files::{self, Survive, digest},
@@ -45,10 +46,13 @@ impl<'a> NodeBlock<'a> {
         Leases::lock(self.host, &self.folder, self.config.deadline).await
     }
 
-    /// The running pods of this network, as the runtime knows them.
+    /// The pods of this network that show a block to be in use. One that may have ended with an earlier boot is no
+    /// ground to serve from a block in conflict.
     fn cached_results(&self) -> Result<Vec<CachedResult>, Error> {
         let mut results = result_cache::read_all(&self.config.network)?;
-        results.retain(|result| result.attachment.network == self.config.network);
+        results.retain(|result| {
+            result.attachment.network == self.config.network && !result_cache::seems_old(&result.path)
+        });
         Ok(results)
     }
 
@@ -68,33 +72,46 @@ impl<'a> NodeBlock<'a> {
         if done.exists() {
             return Ok(());
         }
+        let mut is_settled = true;
         for CachedResult { path, attachment, addresses } in result_cache::read_all(&self.config.network)? {
-            let new = || Lease { attachment: attachment.clone(), addresses: Vec::new(), rebuilt_from: Some(path) };
+            let rebuilt_from = Some(path.clone());
+            let new = || Lease { attachment: attachment.clone(), addresses: Vec::new(), rebuilt_from };
             let mut lease = leases.get(&attachment)?.unwrap_or_else(new);
             let count = lease.addresses.len();
             for address in addresses.into_iter().filter_map(|address| in_blocks(blocks, address)) {
-                if leases.holder(address.address)?.is_none() {
-                    lease.addresses.push(address);
+                match leases.holder(address.address)? {
+                    None => lease.addresses.push(address),
+                    Some(holder) if holder.container == attachment.container => {}
+                    // Either may be the live one. So this is repeated until one has ended, and the other has the lease.
+                    Some(holder) => {
+                        warn(format_args!("{} has {}, and so has {}", path.display(), address.address, holder.path()));
+                        is_settled = false;
+                    }
                 }
             }
             if lease.addresses.len() > count {
+                result_cache::warn_if_old(&path);
                 leases.save(&lease)?;
             }
         }
-        files::write(&done, &true, Survive::Kill)
+        if is_settled { files::write(&done, &true, Survive::Kill) } else { Ok(()) }
     }
 
-    /// The blocks as far as CHECK can tell. It never takes one from the pool.
-    async fn blocks_for_check(&self, held: &[IpAddr]) -> Result<Vec<Cidr>, Error> {
-        let confirmed = match self.blocks.confirm().await {
-            // Another owner's blocks are only ever read.
-            Ok(none) if none.is_empty() && self.config.ipam.block_owner.is_some() => self.blocks(held).await,
-            confirmed => confirmed,
-        };
-        confirmed.or_else(|error| {
-            warn(format_args!("{error}; answering from the host's own record"));
-            self.blocks.known()
-        })
+    /// By the attachment's lease or, if `dataDir` was wiped, by the runtime's cache.
+    async fn held_on_host(&self, attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
+        let leases = self.leases().await?;
+        if let Some(lease) = leases.get(attachment)? {
+            return Ok(lease.ips().collect());
+        }
+        let cached = result_cache::addresses_of(attachment)?;
+        for &address in &cached {
+            let Some(holder) = leases.holder(address)? else { continue };
+            // A rebuilt lease has no better claim than this cached result.
+            if leases.get(&holder)?.is_some_and(|lease| lease.rebuilt_from.is_none()) {
+                return Err(Error::new(Code::NotHeld, format!("{address} is held by {}", holder.path())));
+            }
+        }
+        Ok(cached)
     }
 }
 
@@ -129,21 +146,11 @@ impl Ipam for NodeBlock<'_> {
         attachment: &Attachment,
         verify: impl Fn(&[IpAddr]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let lease = self.leases().await?.get(attachment)?;
-        let held = match lease {
-            Some(lease) => Vec::from_iter(lease.ips()),
-            // With `dataDir` wiped and no ADD since, the runtime's cache is all that the host has.
-            None if self.blocks.known()?.is_empty() => {
-                let cached = self.cached_results()?.into_iter().find(|it| it.attachment.path() == attachment.path());
-                return verify(&cached.map(|cached| cached.addresses).unwrap_or_default());
-            }
-            None => return verify(&[]),
-        };
-        let blocks = self.blocks_for_check(&held).await?;
-        match held.iter().find(|&&address| in_blocks(&blocks, address).is_none()) {
-            Some(address) => Err(Error::new(Code::NotHeld, format!("{address} is in a block that the host has lost"))),
-            None => verify(&held),
-        }
+        let held = self.held_on_host(attachment).await?;
+        verify(&held)?;
+        // Confirming stops new grants from a block that is lost. It has no say about a running pod.
+        let taken = check::refuse_if_taken(self.config, &self.blocks.owner, &held);
+        tokio::join!(self.blocks.confirm(), taken).1
     }
 
     async fn attachments(&self) -> (Vec<Attachment>, Option<Error>) {

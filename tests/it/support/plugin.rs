@@ -126,6 +126,11 @@ impl Network {
     }
 }
 
+/// Makes a file look as it does after the clock has jumped forward.
+pub fn backdate(path: &Path) {
+    run(words("touch", "-d 2000-01-01").arg(path), "").ok();
+}
+
 /// The folder of the reference plugins, such as bridge and host-local.
 pub fn reference_plugins() -> PathBuf {
     Path::new(run(&mut words("which", "cnitool"), "").ok().trim()).with_file_name("../lib/cni")
