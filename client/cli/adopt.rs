@@ -8,8 +8,8 @@ use std::{
 use cidrd::{AdoptRequest, Allocation, Cidr, wire::listed};
 
 use crate::{
-    adopt_file::{self, warn_of_conflicts},
-    allocate::Precondition,
+    adopt_file::{self, overlap, warn_of_conflicts},
+    allocate::{Details, Precondition, warn_of_expiry_in_use},
     failure::Failure,
     input,
     session::Session,
@@ -45,12 +45,15 @@ pub struct Flags {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
+    details: Details,
+    #[command(flatten)]
     precondition: Precondition,
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let mut request = AdoptRequest::new(flags.owner.unwrap_or_default(), flags.blocks).space(&session.space);
     (request.labels, request.refuse_overlap) = (input::labels(flags.label), flags.refuse_overlap);
+    (request.ttl, request.description) = flags.details.checked(session).await?;
     if let Some(path) = &flags.file {
         return adopt_file::run(session, path, &request).await;
     }
@@ -63,11 +66,19 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
         Some(held) => losses = allow_losses(&mut request, &held, flags.yes || session.dry_run)?,
         None => {}
     }
+    // An older server ignores `refuse_overlap`, but its dry run shows the conflict.
+    if flags.refuse_overlap
+        && let Some(overlap) = overlap(&session.client.clone().validate_only(true).adopt(request.clone()).await?)
+    {
+        return Err(Failure::Conflict(format!("{overlap}; nothing was adopted")));
+    }
     let adopted = session.client.adopt(request).await?;
     losses.iter().for_each(|loss| note(format_args!("warning: this {loss}; --keep-held prevents that")));
     warn_of_conflicts(&adopted);
+    warn_of_expiry_in_use(&adopted.allocation);
     session.note_dry_run();
-    session.out.allocation(&adopted.allocation)
+    session.out.allocation(&adopted.allocation)?;
+    adopt_file::check_late_overlaps(flags.refuse_overlap, std::slice::from_ref(&adopted))
 }
 
 fn add_held(request: &mut AdoptRequest, held: &Allocation) {

@@ -1,4 +1,4 @@
-//! `cidrctl adopt -f`: every row is checked before any is recorded.
+//! `cidrctl adopt -f`: every row is checked, and then all are recorded together.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -6,7 +6,7 @@ use std::{
 };
 
 use cidrd::{
-    AdoptRequest, Adopted, DEFAULT_SPACE, Reason,
+    AdoptRequest, Adopted, Conflict, DEFAULT_SPACE, Operation, Outcome, Reason,
     cidr_index::CidrIndex,
     pool_document::add_missing,
     wire::{Encode, listed},
@@ -15,6 +15,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use crate::{
+    allocate::warn_of_expiry_in_use,
+    bulk::Bulk,
     failure::Failure,
     input,
     output::json,
@@ -36,7 +38,7 @@ pub async fn run(session: &Session, path: &Path, common: &AdoptRequest) -> Resul
     let mut requests = Vec::new();
     for (entry, checked) in entries.iter().zip(checks.try_collect::<Vec<_>>().await?) {
         match checked {
-            Ok(request) => requests.push(request),
+            Ok(request) => requests.push(Operation::from(request)),
             Err(problem) => problems.push((entry.row, problem)),
         }
     }
@@ -49,37 +51,56 @@ pub async fn run(session: &Session, path: &Path, common: &AdoptRequest) -> Resul
         ));
     }
 
-    let bar = counting("adopting", requests.len());
-    let adoptions = stream::iter(requests).map(|request| session.client.adopt(request)).buffered(AT_ONCE);
-    let adopted: Vec<_> = adoptions.inspect_ok(|_| bar.inc(1)).try_collect().await.inspect_err(|_| {
-        note("some rows may have been adopted; it is safe to run the command again");
-    })?;
-    drop(bar);
+    let row = |at: usize| format!("{}: row {}", path.display(), entries.get(at).map_or(0, |entry| entry.row));
+    let bulk = Bulk::plan(session, &requests, &row).await?;
+    let outcomes = bulk.run(session, "adopting").await?.into_iter();
+    let adopted: Vec<_> = outcomes.filter_map(|it| if let Outcome::Adopt(it) = it { Some(it) } else { None }).collect();
     let columns: BTreeSet<_> = entries.iter().flat_map(|entry| entry.labels.iter()).map(|(key, _)| key).collect();
     if !columns.is_empty() {
         note(format_args!("these columns become labels: {}", listed(columns)));
     }
     adopted.iter().for_each(warn_of_conflicts);
-    if session.dry_run {
-        // In a dry run the server sees each row alone.
+    adopted.iter().for_each(|adopted| warn_of_expiry_in_use(&adopted.allocation));
+    for (row, address) in entries.iter().flat_map(|entry| &entry.maskless_networks) {
+        note(format_args!(
+            "warning: row {row}: {address} looks like a network, but has no mask, so it is one address; write its length after a /"
+        ));
+    }
+    if session.dry_run && !bulk.is_atomic() {
+        // In a dry run no part sees the parts before it.
         overlapping_rows(&entries).iter().for_each(|(_, overlap)| note(format_args!("warning: {overlap}")));
     }
     session.note_dry_run();
-    let allocations: Vec<_> = adopted.into_iter().map(|adopted| adopted.allocation).collect();
+    let allocations: Vec<_> = adopted.iter().map(|adopted| adopted.allocation.clone()).collect();
     session.out.allocations(
         &allocations,
         || json!({"allocations": Vec::from_iter(allocations.iter().map(|it| json(&it.encode())))}),
-    )
+    )?;
+    check_late_overlaps(common.refuse_overlap, &adopted)
 }
 
 pub fn warn_of_conflicts(adopted: &Adopted) {
-    for conflict in &adopted.conflicts {
-        let holder = if conflict.owner.is_empty() {
-            "someone outside your scope".into()
-        } else {
-            format!("{:?}", conflict.owner)
-        };
-        note(format_args!("warning: {:?} overlaps {}, which {holder} holds", adopted.allocation.owner, conflict.cidr));
+    adopted.conflicts.iter().for_each(|conflict| note(format_args!("warning: {}", describe(adopted, conflict))));
+}
+
+/// Its first conflict.
+pub fn overlap(adopted: &Adopted) -> Option<String> {
+    adopted.conflicts.first().map(|conflict| describe(adopted, conflict))
+}
+
+fn describe(adopted: &Adopted, conflict: &Conflict) -> String {
+    let holder =
+        if conflict.owner.is_empty() { "someone outside your scope".into() } else { format!("{:?}", conflict.owner) };
+    format!("{:?} overlaps {}, which {holder} holds", adopted.allocation.owner, conflict.cidr)
+}
+
+/// On a server that ignores `refuse_overlap`, a grant can come between the dry run and the change.
+pub fn check_late_overlaps(refuse_overlap: bool, adopted: &[Adopted]) -> Result<(), Failure> {
+    match adopted.iter().find_map(overlap).filter(|_| refuse_overlap) {
+        Some(overlap) => Err(Failure::Conflict(format!(
+            "{overlap}; the server is too old to refuse that and has recorded the conflict, so release one of them"
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -114,6 +135,7 @@ async fn check(
         let mut request = AdoptRequest::new(&entry.owner, []).space(&entry.space);
         // The owner may be granted something between this check and the write.
         (request.keep_held, request.refuse_overlap) = (true, common.refuse_overlap);
+        (request.ttl, request.description) = (common.ttl, common.description.clone());
         if let Some(held) = session.client.get_allocation(&entry.space, &entry.owner).await? {
             if let Some(dropped) = held.cidrs().find(|cidr| !entry.blocks.contains(cidr)) {
                 return Ok(Err(format!(
@@ -130,7 +152,9 @@ async fn check(
             let held = request.labels.iter().map(|(held, _)| held).find(|held| held.eq_ignore_ascii_case(key));
             request.labels.insert(held.unwrap_or(key).to_owned(), value);
         }
-        session.client.clone().validate_only(true).adopt(request.clone()).await.map(|_| Ok(request))
+        let tried = session.client.clone().validate_only(true).adopt(request.clone()).await;
+        // An older server ignores `refuse_overlap`, but shows the conflict.
+        tried.map(|tried| overlap(&tried).filter(|_| common.refuse_overlap).map_or(Ok(request), Err))
     };
     match attempt.await {
         Err(error) if matches!(error.reason(), Reason::InvalidValue | Reason::LimitExceeded | Reason::BlockTaken) => {

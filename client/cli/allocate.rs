@@ -1,6 +1,8 @@
 //! `cidrctl allocate`.
 
-use cidrd::{AllocateRequest, BlockRequest, Cidr, Family, Revision};
+use std::time::Duration;
+
+use cidrd::{AllocateRequest, Allocation, BlockRequest, Cidr, Family, Revision};
 
 use crate::{failure::Failure, input, session::Session, terminal::note};
 
@@ -9,6 +11,7 @@ use crate::{failure::Failure, input, session::Session, terminal::note};
   cidrctl allocate web-01 --pool pods                    one block of each family
   cidrctl allocate big --pool pods --ipv4-prefix-length 22
   cidrctl allocate pinned --pool pods --cidr 10.32.9.0/24
+  cidrctl allocate trial --pool pods --ttl 30d --description 'Load test'
   cidrctl allocate db-01 --match rack=a                  the server chooses the pool")]
 pub struct Flags {
     owner: String,
@@ -34,7 +37,40 @@ pub struct Flags {
     #[arg(long, value_name = "KEY=VALUE", value_parser = input::label)]
     label: Vec<(String, String)>,
     #[command(flatten)]
+    details: Details,
+    #[command(flatten)]
     precondition: Precondition,
+}
+
+#[derive(clap::Args)]
+pub struct Details {
+    /// Have the server release it after this long, such as 30d; `update` renews it
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    ttl: Option<Duration>,
+    /// Free text to store
+    #[arg(long, value_name = "TEXT", value_parser = input::name)]
+    description: Option<String>,
+}
+
+impl Details {
+    /// The ttl and the description, once the server is known to store them.
+    pub async fn checked(self, session: &Session) -> Result<(Option<Duration>, String), Failure> {
+        if self.ttl.is_some() || self.description.is_some() {
+            session.require_support(if self.ttl.is_some() { "a ttl" } else { "a description" }).await?;
+        }
+        Ok((self.ttl, self.description.unwrap_or_default()))
+    }
+}
+
+/// The agent and the plugin label what they hold, and renew nothing.
+pub fn warn_of_expiry_in_use(allocation: &Allocation) {
+    let is_in_use = ["cidrd.io/cluster-id", "cidrd.io/host"].iter().any(|key| allocation.labels.get(key).is_some());
+    if is_in_use && allocation.expiry.is_some() {
+        note(format_args!(
+            "warning: {:?} belongs to a Node or a pod, and will expire even while in use; `update --no-ttl` prevents that",
+            allocation.owner
+        ));
+    }
 }
 
 #[derive(clap::Args)]
@@ -75,7 +111,9 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     request.labels = input::labels(flags.label);
     request.match_labels = input::labels(flags.match_labels);
     (request.revision, request.uid) = (flags.precondition.revision(), flags.precondition.uid);
+    (request.ttl, request.description) = flags.details.checked(session).await?;
     let allocation = session.client.allocate(request.clone()).await?;
+    warn_of_expiry_in_use(&allocation);
     request.warnings(&allocation).iter().for_each(|warning| note(format_args!("warning: {warning}")));
     session.note_dry_run();
     session.out.allocation(&allocation)

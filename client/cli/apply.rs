@@ -65,6 +65,9 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
         steps.push(Step::new(declared, current).map_err(|error| in_file(error.to_string()))?);
     }
     let steps = parents_first(steps).map_err(in_file)?;
+    if steps.iter().any(|step| !matches!(step, Step::Keep(_)) && !step.spec().description.is_empty()) {
+        session.require_support("a description").await?;
+    }
 
     // Everything is tried first, so that a mistake late in the file leaves the earlier pools alone too.
     let trial = session.client.clone().validate_only(true);

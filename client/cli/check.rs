@@ -1,5 +1,7 @@
 //! `cidrctl check`.
 
+use std::time::{Duration, SystemTime};
+
 use cidrd::{Allocation, Filter, Pool, cidr_index::CidrIndex};
 use serde::Serialize;
 
@@ -11,6 +13,9 @@ pub struct Flags {
     /// The percentage from which a pool is nearly full
     #[arg(long, default_value_t = 90, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
     full_at: u8,
+    /// Report the allocations that expire within this time
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    expires_within: Duration,
 }
 
 #[derive(Serialize)]
@@ -25,6 +30,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let pools = session.client.list_pools(None).await?.items;
     let allocations = session.client.list_allocations(&Filter::all_spaces()).await?.items;
     let mut findings: Vec<_> = allocations.chunk_by(|a, b| a.space == b.space).flat_map(of_space).collect();
+    findings.extend(allocations.iter().filter_map(|allocation| expiring(allocation, &pools, flags.expires_within)));
     findings.extend(pools.iter().flat_map(|pool| of_pool(pool, flags.full_at)));
     let text = || {
         if findings.is_empty() {
@@ -58,6 +64,17 @@ fn of_space(allocations: &[Allocation]) -> Vec<Finding> {
         }
     }
     findings
+}
+
+fn expiring(allocation: &Allocation, pools: &[Pool], within: Duration) -> Option<Finding> {
+    let expiry =
+        allocation.expiry.filter(|it| it.time.duration_since(SystemTime::now()).unwrap_or_default() < within)?;
+    let mut paused = pools.iter().map(|pool| &pool.spec).filter(|spec| spec.paused && spec.space == allocation.space);
+    if paused.any(|spec| allocation.blocks.iter().any(|block| block.pool.as_ref() == Some(&spec.name))) {
+        return None;
+    }
+    let detail = format!("{} expires at {}", cidrd::wire::listed(allocation.cidrs()), tables::time(expiry.time));
+    Some(Finding { kind: "expires-soon", space: allocation.space.clone(), subject: allocation.owner.clone(), detail })
 }
 
 fn of_pool(Pool { spec, usage, .. }: &Pool, full_at: u8) -> Vec<Finding> {

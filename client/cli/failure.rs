@@ -16,6 +16,10 @@ const SHOWN: usize = 50;
 #[derive(Debug)]
 pub enum Failure {
     Server(cidrd::Error),
+    /// The server refused one of many changes, which the text names.
+    At(String, cidrd::Error),
+    /// The server is too old for this setting.
+    Unsupported(&'static str),
     Findings(usize),
     Input(Vec<String>),
     NotFound(String),
@@ -41,6 +45,13 @@ impl Failure {
     pub fn lines(&self) -> Vec<String> {
         match self {
             Self::Server(error) => vec![error.to_string()],
+            Self::At(place, error) => {
+                let (message, index) = (error.to_string(), error.operation().unwrap_or_default());
+                vec![format!("{place}: {}", message.trim_start_matches(&format!("operation {index}: ")))]
+            }
+            Self::Unsupported(setting) => {
+                vec![format!("the server is too old to store {setting}, so nothing was changed; upgrade it")]
+            }
             Self::Findings(count) => vec![format!("{count} finding(s)")],
             Self::Input(problems) => {
                 let more = problems.len().checked_sub(SHOWN).filter(|&more| more > 0);
@@ -61,9 +72,9 @@ impl Failure {
             Self::NotFound(_) => 3,
             Self::Conflict(_) => 4,
             Self::Declined => 6,
-            Self::Io(_) => 9,
-            Self::Server(error) if error.is_unavailable() => 7,
-            Self::Server(error) => match error.reason() {
+            Self::Io(_) | Self::Unsupported(_) => 9,
+            Self::Server(error) | Self::At(_, error) if error.is_unavailable() => 7,
+            Self::Server(error) | Self::At(_, error) => match error.reason() {
                 InvalidValue | LimitExceeded | InvalidBackup => 2,
                 PoolNotFound | AllocationNotFound => 3,
                 PoolExists | PoolOverlap | OwnerConflict | UidConflict | BlockTaken | RevisionMismatch => 4,

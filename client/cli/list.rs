@@ -71,8 +71,7 @@ pub struct WhoisFlags {
 }
 
 pub async fn get(session: &Session, GetFlags { owner }: GetFlags) -> Result<(), Failure> {
-    let missing = || Failure::NotFound(format!("{owner:?} holds nothing in space {:?}", session.space));
-    session.out.allocation(&session.client.get_allocation(&session.space, &owner).await?.ok_or_else(missing)?)
+    session.out.allocation(&session.allocation(&owner).await?)
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {

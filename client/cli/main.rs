@@ -5,6 +5,7 @@ mod adopt_file;
 mod allocate;
 mod apply;
 mod backup;
+mod bulk;
 mod check;
 mod failure;
 mod history;
@@ -19,6 +20,8 @@ mod session;
 mod spreadsheet;
 mod tables;
 mod terminal;
+mod transfer;
+mod update;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -83,7 +86,11 @@ enum Command {
     Allocate(allocate::Flags),
     /// Record blocks that are already in use, one owner's or a spreadsheet's
     Adopt(adopt::Flags),
-    /// Free an owner's blocks, or those of all that a selector matches
+    /// Change an allocation's labels, description or expiry
+    Update(update::Flags),
+    /// Hand an owner's blocks to another owner
+    Transfer(transfer::Flags),
+    /// Free an owner's blocks, or those of many owners at once
     Release(release::Flags),
     /// Show what an owner holds
     Get(list::GetFlags),
@@ -97,7 +104,7 @@ enum Command {
     Watch(history::WatchFlags),
     /// Draw a pool's held, free, cooling and excluded space
     Map(map::Flags),
-    /// Report conflicts, blocks outside every pool, and paused or nearly full pools
+    /// Report conflicts, blocks outside every pool, what expires soon, and paused or nearly full pools
     Check(check::Flags),
     /// Write a backup of every space
     Export(backup::ExportFlags),
@@ -130,16 +137,27 @@ async fn main() -> ExitCode {
 }
 
 async fn run(session: &Session, command: Command) -> Result<(), Failure> {
-    let gives_allocations =
-        matches!(command, Command::List(_) | Command::Get(_) | Command::Whois(_) | Command::Allocate(_));
+    let gives_allocations = matches!(
+        command,
+        Command::List(_)
+            | Command::Get(_)
+            | Command::Whois(_)
+            | Command::Allocate(_)
+            | Command::Update(_)
+            | Command::Transfer(_)
+    );
     if session.out.format == Format::Csv && !gives_allocations {
-        return Err(Failure::input("-o csv is for list, get, whois and allocate; use table, json or yaml"));
+        return Err(Failure::input(
+            "-o csv is for list, get, whois, allocate, update and transfer; use table, json or yaml",
+        ));
     }
     match command {
         Command::Pool(command) => pool::run(session, command).await,
         Command::Apply(flags) => apply::run(session, flags).await,
         Command::Allocate(flags) => allocate::run(session, flags).await,
         Command::Adopt(flags) => adopt::run(session, flags).await,
+        Command::Update(flags) => update::run(session, flags).await,
+        Command::Transfer(flags) => transfer::run(session, flags).await,
         Command::Release(flags) => release::run(session, flags).await,
         Command::Get(flags) => list::get(session, flags).await,
         Command::List(flags) => list::run(session, flags).await,
@@ -167,7 +185,13 @@ fn warn_of_unused_flags(command: &Command, matches: &ArgMatches) {
         Command::Pool(command) => matches!(command, pool::Command::Get { .. } | pool::Command::List { .. }),
         _ => !matches!(
             command,
-            Command::Apply(_) | Command::Allocate(_) | Command::Adopt(_) | Command::Release(_) | Command::Import(_)
+            Command::Apply(_)
+                | Command::Allocate(_)
+                | Command::Adopt(_)
+                | Command::Update(_)
+                | Command::Transfer(_)
+                | Command::Release(_)
+                | Command::Import(_)
         ),
     };
     let covers_every_space = matches!(command, Command::Check(_) | Command::Export(_) | Command::Import(_));

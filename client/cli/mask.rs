@@ -4,7 +4,27 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use cidrd::{Cidr, Labels};
+use cidrd::{Cidr, Family, Labels};
+
+/// Under a header with one of these words, a number is a prefix length.
+const LENGTH_WORDS: [&str; 6] = ["prefix", "prefixlen", "prefixlength", "length", "len", "bits"];
+/// Under a header with a word that starts with one of these, a number may be a prefix length, a count of addresses, or neither.
+const SIZE_WORDS: [&str; 14] = [
+    "net",
+    "subnet",
+    "size",
+    "cidr",
+    "prefix",
+    "suffix",
+    "slash",
+    "len",
+    "block",
+    "range",
+    "count",
+    "hosts",
+    "addresses",
+    "ips",
+];
 
 /// The block of a row, from its CIDR cell and its other cells.
 pub fn block_of(cell: &str, others: &Labels) -> Result<Cidr, String> {
@@ -27,8 +47,32 @@ pub fn block_of(cell: &str, others: &Labels) -> Result<Cidr, String> {
             return Err(format!("the row has two different masks for {cell}; write its length in the cidr column"));
         }
     }
-    // Any other address in the network is a host, and the mask is its subnet's.
-    Ok(network.filter(|network| network.address() == block.address()).unwrap_or(block))
+    if let Some(network) = network {
+        // Any other address in the network is a host, and the mask is its subnet's.
+        return Ok(if network.address() == block.address() { network } else { block });
+    }
+    for (column, value) in others.iter() {
+        let networks = possible_networks(column, value, block);
+        match networks[..] {
+            [] => {}
+            [network] if column == "subnet" && number(value) == Some(network.prefix_length().into()) => {
+                return Ok(network);
+            }
+            _ => {
+                let networks = Vec::from_iter(networks.iter().map(Cidr::to_string)).join(" or ");
+                return Err(format!(
+                    "{cell} with the {column} {value} may mean {networks}; write that in the cidr column, or {block} for one address"
+                ));
+            }
+        }
+    }
+    Ok(block)
+}
+
+/// Whether a cell became one address, though it is the first of a /24 or a /64.
+pub fn may_be_missing(cell: &str, block: Cidr) -> bool {
+    let usual = if block.family() == Family::Ipv4 { 24 } else { 64 };
+    !cell.contains('/') && block.is_single_address() && network_from(block, usual).is_some()
 }
 
 /// `255.255.255.0` and `/24` are masks in any column. A bare number is one only under a header that says so.
@@ -36,9 +80,38 @@ fn prefix_length(column: &str, value: &str) -> Option<u8> {
     if let Ok(mask) = value.parse::<Ipv4Addr>() {
         return ipnet::ipv4_mask_to_prefix(mask).ok().filter(|&length| length >= 8);
     }
-    let is_named = column.contains("mask")
-        || words(column).any(|word| ["prefix", "prefixlen", "prefixlength", "length", "len", "bits"].contains(&word));
-    value.strip_prefix('/').or(is_named.then_some(value))?.trim().parse().ok()
+    let is_named = column.contains("mask") || words(column).any(|word| LENGTH_WORDS.contains(&word));
+    number(value.strip_prefix('/').or(is_named.then_some(value))?)?.try_into().ok()
+}
+
+/// The networks that start at this address, and that a cell which is no certain mask could stand for.
+fn possible_networks(column: &str, value: &str, address: Cidr) -> Vec<Cidr> {
+    let of_count = |count: u64| {
+        let host_bits = count.is_power_of_two().then(|| count.trailing_zeros() as u8)?;
+        address.family().width().checked_sub(host_bits)
+    };
+    let number =
+        number(value).filter(|_| words(column).any(|word| SIZE_WORDS.iter().any(|start| word.starts_with(start))));
+    let wildcard = value.parse::<Ipv4Addr>().ok().filter(|mask| mask.octets()[0] == 0);
+    let lengths = [
+        number.and_then(|length| u8::try_from(length).ok()).filter(|&length| length >= 8),
+        number.and_then(of_count),
+        // A count of usable hosts leaves out the first and the last address.
+        number.filter(|&hosts| hosts > 2).and_then(|hosts| of_count(hosts.saturating_add(2))),
+        wildcard.and_then(|mask| of_count(u64::from(mask.to_bits()) + 1)),
+        Cidr::parse_block(value).ok().filter(|it| it.address() == address.address()).map(Cidr::prefix_length),
+    ];
+    lengths.into_iter().flatten().filter_map(|length| network_from(address, length)).collect()
+}
+
+fn network_from(address: Cidr, length: u8) -> Option<Cidr> {
+    Cidr::around(address.address(), length).filter(|it| it.address() == address.address() && !it.is_single_address())
+}
+
+/// A spreadsheet may save 24 as `24.0` or `24,00`. `1,000` is no such form.
+fn number(value: &str) -> Option<u64> {
+    let value = value.trim();
+    [".0", ",0", ".00", ",00"].iter().find_map(|zeros| value.strip_suffix(zeros)).unwrap_or(value).parse().ok()
 }
 
 fn is_range_end(column: &str, value: &str, start: IpAddr) -> bool {
@@ -62,6 +135,18 @@ fn a_mask_beside_a_network_address_makes_it_a_network() {
         ("10.0.0.0/32", "netmask=255.255.255.0", Ok("10.0.0.0/32")),
         ("10.0.0.0", "vlan=24 gateway=192.0.0.0 prefix=lab", Ok("10.0.0.0/32")),
         ("10.0.0.0", "mask=255.0.255.0", Err("is not a mask")),
+        ("10.60.0.0", "subnet=24", Ok("10.60.0.0/24")),
+        ("10.60.0.0", "prefix-size=24.0", Ok("10.60.0.0/24")),
+        ("10.60.0.0", "mask=24,00 size=256", Ok("10.60.0.0/24")),
+        ("10.60.0.7", "subnet=24 size=256 network=10.60.0.0/24", Ok("10.60.0.7/32")),
+        ("10.60.0.0", "size=1 subnet=lab", Ok("10.60.0.0/32")),
+        ("10.60.0.0", "size=256", Err("may mean 10.60.0.0/24;")),
+        ("10.60.0.0", "prefix-size=256.0", Err("may mean 10.60.0.0/24;")),
+        ("10.60.0.64", "hosts=62", Err("may mean 10.60.0.64/26;")),
+        ("10.60.0.0", "subnet=16", Err("may mean 10.60.0.0/16 or 10.60.0.0/28;")),
+        ("10.60.0.0", "wildcard=0.0.0.255", Err("may mean 10.60.0.0/24;")),
+        ("10.60.0.0", "network=10.60.0.0/23", Err("may mean 10.60.0.0/23;")),
+        ("fd00::", "size=48", Err("may mean fd00::/48;")),
         ("10.0.0.0", "mask=64", Err("is not a mask")),
         ("10.0.0.0", "mask=24 bits=25", Err("two different masks")),
         ("10.0.0.10", "end-address=10.0.0.20", Err("are a range")),

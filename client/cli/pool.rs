@@ -146,6 +146,9 @@ struct Settings {
     /// Set a label
     #[arg(long, value_name = "KEY=VALUE", value_parser = input::label)]
     label: Vec<(String, String)>,
+    /// Free text; '' removes it
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
 }
 
 impl Settings {
@@ -160,6 +163,7 @@ impl Settings {
         spec.selector = self.selector.unwrap_or(spec.selector.clone());
         spec.priority = self.priority.unwrap_or(spec.priority);
         spec.paused = self.paused.unwrap_or(spec.paused);
+        spec.description = self.description.unwrap_or(spec.description.clone());
         input::labels(self.label).iter().for_each(|(key, value)| spec.labels.insert(key, value));
     }
 }
@@ -172,6 +176,9 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
                 (session.space.clone(), flags.kind, flags.parent);
             request.carve = flags.carve;
             flags.settings.apply(&mut request.spec);
+            if !request.spec.description.is_empty() {
+                session.require_support("a description").await?;
+            }
             show_saved(session, &session.client.create_pool(request).await?)
         }
         Command::Get { name } => {
@@ -272,6 +279,9 @@ async fn edit(
     let pool = session.pool(name).await?;
     let mut wanted = pool.spec.clone();
     change(&mut wanted)?;
+    if wanted.description != pool.spec.description {
+        session.require_support("a description").await?;
+    }
     let Some(mut request) = UpdatePoolRequest::between(&pool, wanted) else {
         note("unchanged");
         return session.out.show(|| tables::pools(std::slice::from_ref(&pool)), || json(&pool.encode()));

@@ -1,6 +1,6 @@
 //! What every command works with.
 
-use cidrd::{Client, Pool};
+use cidrd::{Allocation, Client, Operation, Pool, Reason};
 
 use crate::{failure::Failure, output::Output, terminal::note};
 
@@ -20,6 +20,19 @@ impl Session {
         if self.dry_run {
             note("dry run: nothing was changed");
         }
+    }
+
+    /// A server from before transactions drops a ttl or a description without a word, so it must not be sent one.
+    pub async fn require_support(&self, setting: &'static str) -> Result<(), Failure> {
+        match self.client.clone().validate_only(true).transact(Vec::<Operation>::new()).await {
+            Err(error) if error.reason() == Reason::Unimplemented => Err(Failure::Unsupported(setting)),
+            outcome => Ok(outcome.map(drop)?),
+        }
+    }
+
+    pub async fn allocation(&self, owner: &str) -> Result<Allocation, Failure> {
+        let missing = || Failure::NotFound(format!("{owner:?} holds nothing in space {:?}", self.space));
+        self.client.get_allocation(&self.space, owner).await?.ok_or_else(missing)
     }
 
     pub async fn pool(&self, name: &str) -> Result<Pool, Failure> {

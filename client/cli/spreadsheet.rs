@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     io,
+    net::IpAddr,
 };
 
 use cidrd::{Allocation, Cidr, Labels};
@@ -22,6 +23,8 @@ pub struct Entry {
     pub owner: String,
     pub blocks: Vec<Cidr>,
     pub labels: Labels,
+    /// The rows that give one address, though it looks like the start of a network.
+    pub maskless_networks: Vec<(usize, IpAddr)>,
 }
 
 /// A row's number, and what is wrong with it.
@@ -131,9 +134,9 @@ fn entry(row: &Row, columns: &[Column], default_space: &str) -> Result<Entry, St
     if row.has_open_quote {
         return Err("a quotation mark is never closed".into());
     }
-    let (owner, blocks, labels) = Default::default();
+    let (owner, blocks, labels, maskless_networks) = Default::default();
     let (mut entry, mut cidr) =
-        (Entry { row: row.number, space: default_space.to_owned(), owner, blocks, labels }, None);
+        (Entry { row: row.number, space: default_space.to_owned(), owner, blocks, labels, maskless_networks }, None);
     for (at, cell) in row.cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
         match columns.get(at).unwrap_or(&Column::Unnamed) {
             Column::Owner => entry.owner.clone_from(cell),
@@ -143,7 +146,13 @@ fn entry(row: &Row, columns: &[Column], default_space: &str) -> Result<Entry, St
             Column::Unnamed => return Err(format!("column {} has a value but no name in the header", at + 1)),
         }
     }
-    entry.blocks.extend(cidr.map(|cell| mask::block_of(cell, &entry.labels)).transpose()?);
+    if let Some(cell) = cidr {
+        let block = mask::block_of(cell, &entry.labels)?;
+        entry.blocks.push(block);
+        if mask::may_be_missing(cell, block) {
+            entry.maskless_networks.push((row.number, block.address()));
+        }
+    }
     match (entry.owner.is_empty(), entry.blocks.is_empty()) {
         (true, _) => Err("the owner is empty".into()),
         (false, true) => Err(format!("the CIDR of {:?} is empty", entry.owner)),
@@ -153,6 +162,7 @@ fn entry(row: &Row, columns: &[Column], default_space: &str) -> Result<Entry, St
 
 fn merge(first: &mut Entry, next: Entry) -> Result<(), String> {
     let owner = &next.owner;
+    first.maskless_networks.extend(next.maskless_networks);
     for block in next.blocks {
         match first.blocks.iter().find(|other| other.family() == block.family()) {
             None => first.blocks.push(block),

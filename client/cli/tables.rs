@@ -1,8 +1,10 @@
 //! Pools, allocations and events as tables.
 
-use std::time::SystemTime;
+use std::{collections::BTreeSet, time::SystemTime};
 
-use cidrd::{Allocation, Count, Event, Labels, Pool, PoolSpec, Usage, pool_document::setting, wire::string};
+use cidrd::{
+    Allocation, Change, Count, Event, EventKind, Labels, Pool, PoolSpec, Usage, pool_document::setting, wire::string,
+};
 
 use crate::terminal::table;
 
@@ -32,11 +34,19 @@ pub fn percent(share: f64) -> String {
     if share > 0.0 && share < 0.01 { "<1%".into() } else { format!("{}%", (share * 100.0).floor()) }
 }
 
-/// The SPACE column is left out when it would only ever say "default".
+/// The SPACE column is left out when it would only ever say "default", and EXPIRES and DESCRIPTION when they are empty.
 fn with_spaces<'a>(names: &str, rows: impl Iterator<Item = (&'a str, Vec<String>)>) -> String {
-    let rows: Vec<_> = [("SPACE", header(names))].into_iter().chain(rows).collect();
-    let is_shown = rows.iter().skip(1).any(|(space, _)| *space != cidrd::DEFAULT_SPACE);
-    table(rows.into_iter().map(|(space, row)| is_shown.then(|| space.to_owned()).into_iter().chain(row).collect()))
+    let names = header(&format!("SPACE {names}"));
+    let rows: Vec<Vec<_>> = rows.map(|(space, row)| [space.to_owned()].into_iter().chain(row).collect()).collect();
+    let is_shown = |(at, name): (usize, &String)| match &**name {
+        "SPACE" => rows.iter().any(|row| row[at] != cidrd::DEFAULT_SPACE),
+        "EXPIRES" | "DESCRIPTION" => rows.iter().any(|row| !row[at].is_empty()),
+        _ => true,
+    };
+    let shown: Vec<_> = names.iter().enumerate().map(is_shown).collect();
+    let cells =
+        |row: Vec<String>| row.into_iter().zip(&shown).filter_map(|(cell, shown)| shown.then_some(cell)).collect();
+    table([names].into_iter().chain(rows).map(cells))
 }
 
 pub fn allocations(allocations: &[Allocation]) -> String {
@@ -52,11 +62,13 @@ pub fn allocations(allocations: &[Allocation]) -> String {
             joined(blocks),
             joined(pools),
             time(allocation.created),
+            string(allocation.expiry.map(|expiry| time(expiry.time))),
             labels(&allocation.labels),
+            allocation.description.clone(),
         ]
     };
     with_spaces(
-        "OWNER BLOCKS POOL SINCE LABELS",
+        "OWNER BLOCKS POOL SINCE EXPIRES LABELS DESCRIPTION",
         allocations.iter().map(|allocation| (&*allocation.space, row(allocation))),
     )
 }
@@ -86,10 +98,11 @@ pub fn pools(pools: &[Pool]) -> String {
             string(usage.largest_free_block),
             usage.conflicts.to_string(),
             state(spec).into(),
+            spec.description.clone(),
         ]
     };
     let rows = pools.iter().flat_map(|pool| pool.usage.iter().map(|usage| (&*pool.spec.space, row(&pool.spec, usage))));
-    with_spaces("NAME RANGES BLOCK HELD FREE COOLING EXCLUDED FULL LARGEST-FREE CONFLICTS STATE", rows)
+    with_spaces("NAME RANGES BLOCK HELD FREE COOLING EXCLUDED FULL LARGEST-FREE CONFLICTS STATE DESCRIPTION", rows)
 }
 
 /// How one pool's settings differ from another's.
@@ -114,13 +127,38 @@ pub fn pool_in_full(pool: &Pool) -> String {
 
 const EVENT_COLUMNS: &str = "REVISION TIME EVENT NAME CHANGE CALLER";
 
+/// The blocks, and then whatever else an event changed.
+fn allocation_change(event: &Event, change: &Change<Allocation>) -> String {
+    let (after, before) = (change.subject(), change.replaced());
+    let replaced = before.filter(|before| !before.cidrs().eq(after.cidrs())).map(|it| joined(it.cidrs()) + " -> ");
+    let direction = if event.kind == EventKind::Released { "to" } else { "from" };
+    let other_owner = event.other_owner.as_ref().map(|owner| format!(" {direction} {owner}"));
+    let mut parts = vec![string(replaced) + &joined(after.cidrs()) + &string(other_owner)];
+    let expiry = |allocation: &Allocation| allocation.expiry.map_or("never".into(), |expiry| time(expiry.time));
+    match before {
+        Some(before) => {
+            let keys: BTreeSet<_> = before.labels.iter().chain(after.labels.iter()).map(|(key, _)| key).collect();
+            for key in keys.into_iter().filter(|key| before.labels.get(key) != after.labels.get(key)) {
+                let [old, new] = [before, after].map(|it| it.labels.get(key).unwrap_or("none"));
+                parts.push(format!("label {key}: {old} -> {new}"));
+            }
+            if before.description != after.description {
+                parts.push(format!("description: {:?} -> {:?}", before.description, after.description));
+            }
+            if before.expiry != after.expiry {
+                parts.push(format!("expires: {} -> {}", expiry(before), expiry(after)));
+            }
+        }
+        None if change.after().is_some() && after.expiry.is_some() => parts.push(format!("expires: {}", expiry(after))),
+        None => {}
+    }
+    parts.join("; ")
+}
+
 fn event_row(event: &Event) -> (&str, Vec<String>) {
     let (space, name, change) = match (&event.allocation, &event.pool) {
         (Some(change), _) => {
-            let (subject, before) =
-                (change.subject(), change.replaced().filter(|before| !before.cidrs().eq(change.subject().cidrs())));
-            let before = string(before.map(|before| joined(before.cidrs()) + " -> "));
-            (&*subject.space, subject.owner.clone(), before + &joined(subject.cidrs()))
+            (&*change.subject().space, change.subject().owner.clone(), allocation_change(event, change))
         }
         (None, Some(change)) => {
             let spec = &change.subject().spec;
@@ -131,10 +169,8 @@ fn event_row(event: &Event) -> (&str, Vec<String>) {
         }
         (None, None) => Default::default(),
     };
-    (
-        space,
-        vec![event.revision.to_string(), time(event.time), event.kind.to_string(), name, change, event.caller.clone()],
-    )
+    let what = event.cause.map_or(event.kind.to_string(), |cause| cause.to_string());
+    (space, vec![event.revision.to_string(), time(event.time), what, name, change, event.caller.clone()])
 }
 
 pub fn events(events: &[Event]) -> String {

@@ -17,15 +17,25 @@ pub fn shell(server: &Server) -> Shell {
 }
 
 #[tokio::test]
-async fn the_pages_on_pools_allocations_and_spreadsheets_print_what_they_show() {
+async fn the_pages_on_pools_allocations_expiry_and_spreadsheets_print_what_they_show() {
     for (page, title, flags) in [
         ("pools.md", "Pools", ""),
         ("allocations.md", "Allocations", "--pool pods=10.32.0.0/12"),
+        ("expiry.md", "Expiry", "--pool pods=10.32.0.0/12"),
         ("spreadsheets.md", "Spreadsheets", "--pool pods=10.32.0.0/12,fd00:10::/48"),
     ] {
         let server = Server::start(flags).await;
         shell(&server).follow(&examples(page, title, "")).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs grpcurl; run tests/run"]
+async fn the_page_on_transactions_prints_what_it_shows() {
+    let server = Server::start("--pool pods=10.32.0.0/12").await;
+    let mut steps = examples("transactions.md", "Transactions", "");
+    steps.iter_mut().for_each(|step| step.commands = step.commands.replace("127.0.0.1:7431", &server.address));
+    shell(&server).follow(&steps).await;
 }
 
 #[tokio::test]
@@ -66,12 +76,6 @@ async fn two_clusters_share_a_pool_and_one_is_retired() {
 
     drop(agents.pop());
     server.ctl("pool create west-pods 10.49.0.0/16").ok();
-    let (mut steps, id) = (examples("retire-cluster.md", "Retire a cluster", ""), west.id().await);
-    for step in &mut steps {
-        if let Some(shown) = step.commands.split([' ', '=']).find(|word| uuid::Uuid::try_parse(word).is_ok()) {
-            step.commands = step.commands.replace(shown, &id);
-        }
-    }
-    shell.follow(&steps).await;
+    shell.follow(&examples("retire-cluster.md", "Retire a cluster", "")).await;
     assert_eq!(Vec::from_iter(server.held().await.into_keys()), ["node/east/worker-1"]);
 }
