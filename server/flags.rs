@@ -41,7 +41,7 @@ pub struct Flags {
     #[arg(
         long,
         env = "CIDRD_HISTORY_MAX_EVENTS",
-        default_value_t = 100_000,
+        default_value_t = 1_000_000,
         value_name = "N",
         help_heading = "History"
     )]
@@ -56,7 +56,7 @@ pub struct Flags {
     )]
     #[arg(value_parser = humantime::parse_duration)]
     history_max_age: Duration,
-    /// Keep about this much history in memory at most
+    /// Keep at most this much history in the store
     #[arg(long, env = "CIDRD_HISTORY_MAX_MIB", default_value_t = 256, value_name = "MIB", help_heading = "History")]
     history_max_mib: usize,
 

@@ -109,7 +109,7 @@ async fn during_export(report: &mut Report, server: &Server) {
         let mut client = server.raw();
         readers.spawn(async move {
             loop {
-                let mut backup = client.export(proto::ExportRequest {}).await.unwrap().into_inner();
+                let mut backup = client.export(proto::ExportRequest::default()).await.unwrap().into_inner();
                 while backup.message().await.unwrap().is_some() {}
             }
         });

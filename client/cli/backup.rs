@@ -22,6 +22,9 @@ use crate::{
 pub struct ExportFlags {
     /// Replaced only once the new backup is whole [default: stdout]
     file: Option<PathBuf>,
+    /// Include history, so that a restored server can say who held what before the backup
+    #[arg(long)]
+    history: bool,
     /// Go on writing backups this often, named by their time, into the folder FILE
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, requires = "file")]
     every: Option<std::time::Duration>,
@@ -44,11 +47,11 @@ pub struct ImportFlags {
 
 pub async fn export(session: &Session, flags: ExportFlags) -> Result<(), Failure> {
     let (Some(folder), Some(period)) = (&flags.file, flags.every) else {
-        return export_once(session, flags.file.filter(|path| path != Path::new("-"))).await;
+        return export_once(session, flags.file.filter(|path| path != Path::new("-")), flags.history).await;
     };
     let stop = cidrd::program::stop_signal().map_err(Failure::io("handle signals"))?;
     tokio::select! {
-        failure = export_regularly(session, folder, period, flags.keep.get()) => failure.map(|never| match never {}),
+        failure = export_regularly(session, folder, period, flags.keep.get(), flags.history) => failure.map(|never| match never {}),
         () = stop => Ok(()),
     }
 }
@@ -58,6 +61,7 @@ async fn export_regularly(
     folder: &Path,
     period: std::time::Duration,
     keep: usize,
+    history: bool,
 ) -> Result<std::convert::Infallible, Failure> {
     const RETRY: std::time::Duration = std::time::Duration::from_secs(5);
     let is_backup = |path: &PathBuf| {
@@ -73,7 +77,7 @@ async fn export_regularly(
     };
     loop {
         let path = folder.join(format!("cidrd-{}.jsonl", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
-        let pause = match export_once(session, Some(path.clone())).await {
+        let pause = match export_once(session, Some(path.clone()), history).await {
             Err(Failure::Server(error)) if error.is_unavailable() => {
                 note(format_args!("waiting for the server: {error}"));
                 RETRY
@@ -89,7 +93,7 @@ async fn export_regularly(
     }
 }
 
-async fn export_once(session: &Session, path: Option<PathBuf>) -> Result<(), Failure> {
+async fn export_once(session: &Session, path: Option<PathBuf>, history: bool) -> Result<(), Failure> {
     let writing = || Failure::io(format!("write {}", path.as_deref().unwrap_or(Path::new("-")).display()));
     let folder =
         path.as_ref().map(|path| path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")));
@@ -98,13 +102,17 @@ async fn export_once(session: &Session, path: Option<PathBuf>) -> Result<(), Fai
     }
     let mut draft = folder.map(tempfile::NamedTempFile::new_in).transpose().map_err(writing())?;
     let bar = progress("exporting", "{bytes}", None);
-    let cidrd::Export { is_partial, mut chunks, .. } = session.client.start_export().await?;
+    let cidrd::Export { is_partial, mut chunks, .. } = session.client.start_export(history).await?;
     if is_partial {
         bar.suspend(|| {
             note("warning: this backup is partial, since it lacks what is outside your scope; it cannot restore the server");
         });
     }
+    let mut is_first = true;
     while let Some(chunk) = chunks.try_next().await? {
+        if std::mem::take(&mut is_first) && history && chunk.starts_with(br#"{"cidrd_backup":{"version":1,"#) {
+            bar.suspend(|| note("warning: this backup has no history, since the server is too old to export it"));
+        }
         match &mut draft {
             Some(draft) => draft.write_all(&chunk).map_err(writing())?,
             None => bar.suspend(|| terminal::write(&chunk))?,

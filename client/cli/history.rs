@@ -40,12 +40,24 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     if let Some(oldest) = history.oldest_time.filter(|&oldest| flags.since.is_none_or(|since| since < oldest)) {
         note(format_args!("history reaches back only to {}", tables::time(oldest)));
     }
+    let is_asked = |gap: &&std::ops::Range<SystemTime>| {
+        flags.since.is_none_or(|since| since < gap.end) && flags.until.is_none_or(|until| gap.start < until)
+    };
+    for gap in history.gaps.iter().filter(is_asked) {
+        let (backup, restore) = (tables::time(gap.start), tables::time(gap.end));
+        note(format_args!("history lacks what changed between the backup at {backup} and its restore at {restore}"));
+    }
     let data = || {
+        let gap = |gap: &std::ops::Range<SystemTime>| proto::HistoryGap {
+            start_time: Some(gap.start.into()),
+            end_time: Some(gap.end.into()),
+        };
         json(&proto::ListHistoryResponse {
             events: history.events.iter().map(Encode::encode).collect(),
             oldest_time: history.oldest_time.map(Into::into),
             revision: history.revision.number(),
             epoch: history.revision.epoch().to_owned(),
+            gaps: history.gaps.iter().map(gap).collect(),
             ..Default::default()
         })
     };

@@ -84,7 +84,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
 pub async fn whois(session: &Session, WhoisFlags { address, at }: WhoisFlags) -> Result<(), Failure> {
     let holders = session.client.lookup(&session.space, address, at).await?;
     if holders.has_withheld {
-        crate::terminal::note("it is also held by someone outside your scope");
+        crate::terminal::note("it is held by someone outside your scope");
     }
     if holders.has_withheld || !holders.items.is_empty() || session.out.format != Format::Table {
         return show(session, &holders);

@@ -141,7 +141,9 @@ impl Scope {
             return Ok(());
         }
         spec.ranges.iter().try_for_each(|&range| {
-            self.check(ledger.holders_outside_pools(&spec.space, range).all(|holder| self.sees(holder)), || {
+            // A larger block stays outside the pool, but a confined caller could then adopt inside it.
+            let is_safe = |(block, holder)| self.sees(holder) || !(range.contains(block) || self.adopts_only_in_pools);
+            self.check(ledger.holders_outside_pools(&spec.space, range).all(is_safe), || {
                 format!("put {range} in a pool, since someone outside its scope holds a block there")
             })
         })

@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::store::record;
+use crate::store::{
+    history::record::{Gap, Trimmed},
+    record,
+};
 
 /// What is written. Every earlier version is read too.
 pub const VERSION: u32 = 2;
@@ -16,7 +19,17 @@ pub enum Line {
     Cursor(record::Cursor),
     Allocation(record::Allocation),
     Cooling(record::Cooling),
-    End { sha256: String },
+    Event(Box<record::Event>),
+    Trimmed(Trimmed),
+    /// Ends the history, if there is one.
+    History {
+        since_unix_nanos: u64,
+        until_unix_nanos: u64,
+        gaps: Vec<Gap>,
+    },
+    End {
+        sha256: String,
+    },
 }
 
 /// Takes unknown fields, so that a later version's header still says which version it is.

@@ -2,13 +2,20 @@
 
 use std::{collections::HashSet, mem, time::SystemTime};
 
-use cidrd::{AdoptRequest, Revision, wire::excerpt};
+use cidrd::{
+    AdoptRequest, Revision,
+    wire::{decode_cidr, excerpt, parse_each},
+};
+use prost::Message;
 use sha2::{Digest, Sha256};
 
 use super::format::{Header, Line, VERSION, hex};
 use crate::{
     ledger::{Facts, Refusal, expiry, limits},
-    store::record,
+    store::{
+        history::{Imported, record::Gap},
+        record,
+    },
 };
 
 /// Above the longest line that the limits on a pool allow.
@@ -48,6 +55,10 @@ pub struct Importer {
     header: Option<Header>,
     ended: bool,
     facts: Facts,
+    history: Imported,
+    last_event: u64,
+    /// When the history ends. `None` if the backup has none.
+    history_until: Option<u64>,
 }
 
 impl Importer {
@@ -65,8 +76,8 @@ impl Importer {
         Ok(())
     }
 
-    /// The facts of a restored store: a new epoch, no history, and paused pools.
-    pub fn finish(mut self, now: SystemTime) -> Result<Facts, BackupError> {
+    /// The facts of a restored store: a new epoch and paused pools, with whatever history the backup has.
+    pub fn finish(mut self, now: SystemTime) -> Result<(Facts, Imported), BackupError> {
         if !self.pending.is_empty() {
             self.read_pending_line()?;
         }
@@ -90,11 +101,22 @@ impl Importer {
             return Err(BackupError::Line { number: self.line_number, problem });
         }
         for allocation in &mut facts.allocations {
+            let own = allocation.restored_revision.or(allocation.revision.number().try_into().ok());
+            allocation.restored_revision = own.filter(|_| self.history_until.is_some());
             allocation.revision = revision.clone();
             // The backup misses the renewals that were made after it.
             expiry::extend(allocation, now);
         }
-        Ok(Facts { revision, oldest_time: Some(now), ..facts })
+        let (mut history, now) = (self.history, record::unix_nanos(now));
+        match self.history_until {
+            Some(until) => history.gaps.push(Gap { start_unix_nanos: until.min(now), end_unix_nanos: now }),
+            None if history.events.is_empty() && history.trimmed.is_empty() => history.since_unix_nanos = now,
+            None => {
+                return Err(BackupError::Line { number: self.line_number, problem: "its history has no end".into() });
+            }
+        }
+        history.gaps.retain(|gap| gap.end_unix_nanos > history.since_unix_nanos);
+        Ok((Facts { revision, ..facts }, history))
     }
 
     fn read_pending_line(&mut self) -> Result<(), BackupError> {
@@ -147,6 +169,31 @@ impl Importer {
                 let block = cooling.restore()?;
                 limits::owner(&block.space, &block.owner, None)?;
                 facts.cooling.push(block);
+            }
+            Line::Event(stored) => {
+                self.history.events.extend(stored.encode_length_delimited_to_vec());
+                let event = stored.restore(&facts.revision)?;
+                let (number, last) =
+                    (event.revision.number(), self.header.as_ref().map_or(0, |it| it.revision.min(u64::MAX / 2)));
+                if number <= mem::replace(&mut self.last_event, number) || number > last {
+                    return Err(Refusal::invalid("revision", format!("{number} is out of order")));
+                }
+                if event.allocation.is_some() == event.pool.is_some() {
+                    return Err(Refusal::invalid("event", "must be about one allocation or one pool"));
+                }
+                for held in event.allocation.iter().flat_map(|change| change.sides()) {
+                    limits::adopt(&AdoptRequest::new(&held.owner, held.cidrs()).space(&held.space))?;
+                }
+                event.pool.iter().flat_map(|change| change.sides()).try_for_each(|pool| limits::pool(&pool.spec))?;
+            }
+            Line::Trimmed(trimmed) => {
+                limits::name("space", &trimmed.space)?;
+                parse_each("cidrs", &trimmed.reach.cidrs, decode_cidr)?;
+                self.history.trimmed.push(trimmed);
+            }
+            Line::History { since_unix_nanos, until_unix_nanos, gaps } => {
+                (self.history.since_unix_nanos, self.history.gaps) = (since_unix_nanos, gaps);
+                self.history_until = Some(until_unix_nanos);
             }
             Line::CidrdBackup(_) | Line::End { .. } => return Err(Refusal::invalid("cidrd_backup", "stands twice")),
         }

@@ -111,17 +111,14 @@ fn pools_and_allocations_survive_the_wire_the_store_and_a_backup() {
             cooling: Box::new(std::iter::empty()),
             cursors: Vec::new(),
             is_partial: false,
+            history: None,
             revision,
         };
         let mut importer = Importer::default();
-        Exporter::new(contents, SystemTime::UNIX_EPOCH).for_each(|chunk| importer.feed(&chunk).unwrap());
-        let restored = importer.finish(SystemTime::UNIX_EPOCH).unwrap();
-        // A restore pauses, gives new revisions, and derives the rest of a block anew.
+        Exporter::new(contents, SystemTime::UNIX_EPOCH).for_each(|chunk| importer.feed(&chunk.unwrap()).unwrap());
+        let (restored, _) = importer.finish(SystemTime::UNIX_EPOCH).unwrap();
+        // A restore pauses every pool, and gives new revisions.
         (pool.spec.paused, pool.revision, allocation.revision) = (true, restored.revision.clone(), restored.revision);
-        allocation
-            .blocks
-            .iter_mut()
-            .for_each(|block| (block.conflict, block.subnet, block.gateway) = (false, None, None));
         assert_eq!((&restored.pools[0], &restored.allocations[0]), (&pool, &allocation), "seed {seed}");
     }
     assert!(PoolField::ALL.iter().all(|field| varied.contains(field)), "a field was never set");

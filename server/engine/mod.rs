@@ -18,7 +18,10 @@ use crate::{
     ledger::{Ledger, Log, Refusal, Retention},
     metrics::METRICS,
     planted::Bug,
-    store::{LedgerStore, StoreError},
+    store::{
+        LedgerStore, StoreError,
+        history::{Imported, View},
+    },
 };
 
 /// Commands that may wait. Past this, callers are told to retry.
@@ -48,7 +51,7 @@ type Apply = Box<dyn FnOnce(&mut Ledger, SystemTime) -> Reply + Send>;
 
 enum Command {
     Apply(Apply),
-    Replace(Box<Ledger>, oneshot::Sender<Result<(), Refusal>>),
+    Replace(Box<(Ledger, Imported)>, oneshot::Sender<Result<(), Refusal>>),
 }
 
 /// A handle to the writer, which stops once every handle is gone.
@@ -56,6 +59,7 @@ enum Command {
 pub struct Engine {
     queue: mpsc::Sender<Command>,
     log: watch::Receiver<Log>,
+    history: watch::Receiver<View>,
     /// When the writer next has work of its own.
     due: watch::Receiver<Option<SystemTime>>,
 }
@@ -72,11 +76,15 @@ pub struct Writer {
 pub fn new(storage: LedgerStore, ledger: Ledger, retention: Retention) -> (Engine, Writer) {
     let (commands, queue) = mpsc::channel(QUEUE_DEPTH);
     let (publisher, log) = watch::channel(ledger.log().clone());
-    let due = watch::Sender::new(ledger.next_expiry());
+    let due = watch::Sender::new(next_work(&ledger, &storage, &retention));
     (
-        Engine { queue: commands, log, due: due.subscribe() },
+        Engine { queue: commands, log, history: storage.history(), due: due.subscribe() },
         Writer { ledger, storage, retention, queue, log: publisher, due },
     )
+}
+
+fn next_work(ledger: &Ledger, storage: &LedgerStore, retention: &Retention) -> Option<SystemTime> {
+    ledger.next_expiry().into_iter().chain(storage.maintenance_due(retention)).min()
 }
 
 impl Engine {
@@ -95,9 +103,9 @@ impl Engine {
     }
 
     /// Puts a restored ledger in the place of an empty one.
-    pub async fn replace(&self, ledger: Ledger) -> Result<Result<(), Refusal>, Unavailable> {
+    pub async fn replace(&self, ledger: Ledger, history: Imported) -> Result<Result<(), Refusal>, Unavailable> {
         let (sender, receiver) = oneshot::channel();
-        self.submit(Command::Replace(Box::new(ledger), sender), receiver).await
+        self.submit(Command::Replace(Box::new((ledger, history)), sender), receiver).await
     }
 
     /// Wakes the writer whenever something has come due. Calls wake it too, so this matters on an idle server.
@@ -115,6 +123,11 @@ impl Engine {
         self.log.clone()
     }
 
+    /// The committed history. It has every change that a command which has returned could see.
+    pub fn history(&self) -> watch::Receiver<View> {
+        self.history.clone()
+    }
+
     async fn submit<T>(&self, command: Command, reply: oneshot::Receiver<T>) -> Result<T, Unavailable> {
         self.queue.try_send(command).map_err(|error| match error {
             mpsc::error::TrySendError::Full(_) => Unavailable::Overloaded,
@@ -130,6 +143,7 @@ impl Writer {
     pub fn run(mut self) -> Result<(), StoreError> {
         let mut commands = Vec::new();
         while self.queue.blocking_recv_many(&mut commands, BATCH_COMMANDS) > 0 {
+            self.storage.maintain(&self.retention, SystemTime::now())?;
             let now = SystemTime::now();
             self.ledger.end_cooldowns(now);
             self.ledger.trim(&self.retention, now);
@@ -138,8 +152,8 @@ impl Writer {
             for command in commands.drain(..) {
                 match command {
                     Command::Apply(apply) => replies.push(apply(&mut self.ledger, now)),
-                    Command::Replace(ledger, sender) => {
-                        let outcome = self.replace(*ledger)?;
+                    Command::Replace(restored, sender) => {
+                        let outcome = self.replace(*restored)?;
                         replies.push(Box::new(move || drop(sender.send(outcome))));
                     }
                 }
@@ -161,7 +175,7 @@ impl Writer {
             METRICS.commit_seconds.observe(started.elapsed().as_secs_f64());
             METRICS.commit_commands.observe(count as f64);
         }
-        self.due.send_replace(self.ledger.next_expiry());
+        self.due.send_replace(next_work(&self.ledger, &self.storage, &self.retention));
         let committed = self.ledger.log();
         if self.log.borrow().revision() != committed.revision() {
             self.log.send_replace(committed.clone());
@@ -169,12 +183,12 @@ impl Writer {
         Ok(())
     }
 
-    fn replace(&mut self, ledger: Ledger) -> Result<Result<(), Refusal>, StoreError> {
+    fn replace(&mut self, (ledger, history): (Ledger, Imported)) -> Result<Result<(), Refusal>, StoreError> {
         if !self.ledger.is_empty() {
             return Ok(Err(Refusal::StoreNotEmpty));
         }
         self.commit()?;
-        self.storage.replace(&ledger)?;
+        self.storage.replace(&ledger, history)?;
         self.ledger = ledger;
         Ok(Ok(()))
     }

@@ -26,6 +26,10 @@ impl Store for HeldStore {
         Capacity { ops: usize::MAX, bytes: usize::MAX }
     }
 
+    fn reader(&self) -> std::sync::Arc<dyn crate::store::Reader> {
+        crate::store::MemoryStore::default().reader()
+    }
+
     fn confirm(&self) -> Result<(), StoreError> {
         Ok(())
     }

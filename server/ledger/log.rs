@@ -1,4 +1,4 @@
-//! The one bounded log behind Watch, history and returning owners.
+//! The latest events, in memory: for watches, the later pages of a list, and returning owners.
 
 use std::{
     collections::HashMap,
@@ -18,28 +18,35 @@ pub struct Retention {
     pub bytes: usize,
 }
 
+impl Retention {
+    /// However much the store keeps, memory has no more than this.
+    pub const IN_MEMORY: Self = Self { events: 100_000, age: Duration::MAX, bytes: 64 << 20 };
+
+    pub(super) fn in_memory(&self) -> Self {
+        Self {
+            events: self.events.min(Self::IN_MEMORY.events),
+            age: self.age,
+            bytes: self.bytes.min(Self::IN_MEMORY.bytes),
+        }
+    }
+}
+
 /// The latest events, with consecutive revisions. A clone is a snapshot, and costs next to nothing.
 #[derive(Debug, Clone)]
 pub struct Log {
     events: imbl::Vector<Arc<Event>>,
     revision: Revision,
-    oldest_time: Option<SystemTime>,
     bytes: usize,
 }
 
 impl Log {
-    pub(super) fn new(revision: Revision, oldest_time: Option<SystemTime>, events: Vec<Event>) -> Self {
-        let bytes = events.iter().map(weight).sum();
-        Self { events: events.into_iter().map(Arc::new).collect(), revision, oldest_time, bytes }
+    pub(super) fn new(revision: Revision, events: Vec<Arc<Event>>) -> Self {
+        let bytes = events.iter().map(|event| weight(event)).sum();
+        Self { events: events.into_iter().collect(), revision, bytes }
     }
 
     pub fn revision(&self) -> &Revision {
         &self.revision
-    }
-
-    /// The log is complete from this time on. `None` for a ledger that no store holds.
-    pub fn oldest_time(&self) -> Option<SystemTime> {
-        self.oldest_time
     }
 
     /// Roughly the memory that its events take.
@@ -61,25 +68,25 @@ impl Log {
         &self,
         revision: &Revision,
     ) -> Result<impl DoubleEndedIterator<Item = &Arc<Event>> + use<'_>, Refusal> {
-        let (floor, current) = (self.floor().number(), self.revision.number());
-        let why = match revision.number() {
-            _ if !is_same_epoch(revision, &self.revision) => {
-                "is of another epoch: the store was replaced or restored".into()
-            }
-            number if number < floor => format!("is older than history, which starts after revision {floor}"),
-            number if number > current => format!("is ahead of the store, which is at revision {current}"),
-            number => return Ok(((number - floor) as usize..self.events.len()).map(|at| &self.events[at])),
-        };
-        Err(Refusal::RevisionUnavailable { revision: revision.number(), why })
+        self.check_epoch(revision)?;
+        let (floor, number) = (self.floor().number(), revision.number());
+        if number < floor {
+            let why = format!("is older than the recent changes, which start after revision {floor}");
+            return Err(Refusal::RevisionUnavailable { revision: number, why });
+        }
+        Ok(((number - floor) as usize..self.events.len()).map(|at| &self.events[at]))
     }
 
-    /// The revision that was current at `time`.
-    pub fn revision_at(&self, time: SystemTime) -> Result<Revision, Refusal> {
-        if let Some(oldest) = self.oldest_time.filter(|&oldest| time < oldest) {
-            return Err(Refusal::HistoryUnavailable { time, oldest });
+    /// Whether this store has ever been at a revision.
+    pub fn check_epoch(&self, revision: &Revision) -> Result<(), Refusal> {
+        if !is_same_epoch(revision, &self.revision) {
+            return Err(Refusal::another_epoch(revision));
         }
-        // A scan and not a binary search, since the clock may have been set back.
-        Ok(self.events().rfind(|event| event.time <= time).map_or_else(|| self.floor(), |event| event.revision.clone()))
+        if revision.number() > self.revision.number() {
+            let why = format!("is ahead of the store, which is at revision {}", self.revision);
+            return Err(Refusal::RevisionUnavailable { revision: revision.number(), why });
+        }
+        Ok(())
     }
 
     pub(super) fn push(&mut self, event: Arc<Event>) {
@@ -97,7 +104,6 @@ impl Log {
                 || now.duration_since(oldest.time).is_ok_and(|age| age > retention.age))
         {
             self.bytes -= weight(oldest);
-            self.oldest_time = self.oldest_time.max(Some(oldest.time));
             trimmed.extend(self.events.pop_front());
         }
         trimmed
@@ -108,7 +114,7 @@ const RECORD_BYTES: usize = 512;
 const ITEM_BYTES: usize = 64;
 
 /// Roughly the memory that an event keeps alive.
-fn weight(event: &Event) -> usize {
+pub fn weight(event: &Event) -> usize {
     let allocations = event.allocation.iter().flat_map(Change::sides).map(allocation_weight);
     let pools = event.pool.iter().flat_map(Change::sides).map(pool_weight);
     event.caller.len() + event.other_owner.as_ref().map_or(0, String::len) + allocations.chain(pools).sum::<usize>()

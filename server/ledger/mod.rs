@@ -29,7 +29,7 @@ use cidrd::{Allocation, Cidr, Event, EventKind, Pool, Revision};
 
 use self::{log::ReleasedOwners, space::Space, transaction::Checkpoint};
 pub use self::{
-    log::{Log, Retention, allocation_weight, pool_weight},
+    log::{Log, Retention, allocation_weight, pool_weight, weight as event_weight},
     refusal::Refusal,
     snapshot::{Backup, OwnerKey, Snapshot},
     transaction::Mode,
@@ -72,23 +72,18 @@ pub enum Write {
         space: String,
         cidr: Cidr,
     },
-    /// The log no longer holds these revisions, and is complete from `oldest_time` on.
-    Trimmed {
-        revisions: std::ops::RangeInclusive<u64>,
-        oldest_time: SystemTime,
-    },
 }
 
 /// Every fact, as a store or a backup holds it.
 #[derive(Debug, Default)]
 pub struct Facts {
     pub revision: Revision,
-    pub oldest_time: Option<SystemTime>,
     pub pools: Vec<Pool>,
     pub allocations: Vec<Allocation>,
     pub cooling: Vec<CoolingBlock>,
     pub cursors: Vec<Cursor>,
-    pub events: Vec<Event>,
+    /// The latest, up to `revision`.
+    pub events: Vec<Arc<Event>>,
 }
 
 pub struct Ledger {
@@ -125,7 +120,7 @@ impl Ledger {
         spaces.values_mut().for_each(Space::derive_everything);
 
         let mut released_owners = ReleasedOwners::default();
-        let log = Log::new(facts.revision, facts.oldest_time, facts.events);
+        let log = Log::new(facts.revision, facts.events);
         log.events().for_each(|event| drop(released_owners.note(event)));
         let next_cooldown_end = spaces.values().filter_map(Space::next_cooldown_end).min();
         let next_expiry = spaces.values().filter_map(Space::next_expiry).min();
@@ -158,15 +153,9 @@ impl Ledger {
         self.next_cooldown_end = self.spaces.values().filter_map(Space::next_cooldown_end).min();
     }
 
-    /// Drops the history that is past its retention.
+    /// Drops the events that the log in memory no longer needs. The store trims its own.
     pub fn trim(&mut self, retention: &Retention, now: SystemTime) {
-        let trimmed = self.log.trim(retention, now);
-        trimmed.iter().for_each(|event| self.released_owners.forget(event));
-        if let (Some(first), Some(last), Some(oldest_time)) = (trimmed.first(), trimmed.last(), self.log.oldest_time())
-        {
-            let revisions = first.revision.number()..=last.revision.number();
-            self.writes.push(vec![Write::Trimmed { revisions, oldest_time }]);
-        }
+        self.log.trim(&retention.in_memory(), now).iter().for_each(|event| self.released_owners.forget(event));
     }
 
     /// What has changed since the last call, command by command.

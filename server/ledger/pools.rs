@@ -45,11 +45,11 @@ impl Ledger {
         ranges.filter(move |&(range, _)| cidr.contains(range)).map(|(_, state)| &*state.spec().name)
     }
 
-    /// The allocations with a block that is inside `range` and in no pool.
-    pub fn holders_outside_pools(&self, space: &str, range: Cidr) -> impl Iterator<Item = &Allocation> {
+    /// The allocations with a block that overlaps `range` and is in no pool, each with that block.
+    pub fn holders_outside_pools(&self, space: &str, range: Cidr) -> impl Iterator<Item = (Cidr, &Allocation)> {
         self.spaces.get(space).into_iter().flat_map(move |space| {
-            let strays = space.held().within(range).filter(|&(block, _)| space.home_of(block).is_none());
-            strays.filter_map(|(_, owner)| space.allocations().get(owner).map(Arc::as_ref))
+            let strays = space.held().overlapping(range).filter(|&(block, _)| space.home_of(block).is_none());
+            strays.filter_map(|(block, owner)| Some((block, &**space.allocations().get(owner)?)))
         })
     }
 

@@ -81,11 +81,21 @@ pub enum Refusal {
     RevisionUnavailable { revision: u64, why: String },
     #[error("history reaches back only to {}, so who held it at {} is not known", timestamp(*oldest), timestamp(*time))]
     HistoryUnavailable { time: SystemTime, oldest: SystemTime },
+    #[error(
+        "who held it at {} is not known: the store was restored at {} from a backup of {}, and lacks what changed between",
+        timestamp(*time), timestamp(*restore), timestamp(*backup)
+    )]
+    HistoryGap { time: SystemTime, backup: SystemTime, restore: SystemTime },
     #[error("the store has pools or allocations; import into a server started on a new folder, without --pool")]
     StoreNotEmpty,
 }
 
 impl Refusal {
+    pub fn another_epoch(revision: &cidrd::Revision) -> Self {
+        let why = "is of another epoch: the store was replaced or restored".into();
+        Self::RevisionUnavailable { revision: revision.number(), why }
+    }
+
     pub fn invalid(field: &'static str, problem: impl std::fmt::Display) -> Self {
         FieldError::new(field, problem).into()
     }

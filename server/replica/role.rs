@@ -45,8 +45,8 @@ pub struct RemoteLeader {
 impl RemoteLeader {
     #[cfg(feature = "etcd")]
     pub fn new(address: Endpoint, secret: TermSecret, credentials: &Arc<cidrd::Credentials>) -> Self {
-        // A connection carries 1,024 streams, and a server keeps 16,384 watches. Each connects when it is first used.
-        const CONNECTIONS: usize = 16;
+        // A connection carries 1,024 streams, and a follower forwards 4,096. Each connects when it is first used.
+        const CONNECTIONS: usize = 8;
         let for_streams = |_| address.channel_with_stream_window(credentials.clone(), Some(STREAM_WINDOW));
         let (calls, streams) = (address.channel(credentials.clone()), (0..CONNECTIONS).map(for_streams).collect());
         Self { address, secret, calls, streams, next_stream: AtomicUsize::new(0) }

@@ -24,14 +24,19 @@ const UNREAD_LIMIT: Duration = Duration::from_secs(120);
 
 pub async fn export(
     context: Context,
-    _: proto::ExportRequest,
+    request: proto::ExportRequest,
 ) -> Result<impl Stream<Item = Result<proto::ExportResponse, Error>>, Error> {
     let (permit, scope) = (context.load.admit_export()?, context.scope.clone());
+    // The part that a bounded caller sees would read as a whole history, in which nobody else held anything.
+    scope.check(!request.history || scope.is_unbounded(), || {
+        "export history, which needs a caller with no bounds".into()
+    })?;
     let ((backup, now), _) = context.run(|ledger, _, now| Ok((ledger.backup(), now))).await?;
-    let contents = context.off_thread(|_| visible_part(backup, scope)).await?;
+    let mut contents = context.off_thread(|_| visible_part(backup, scope)).await?;
+    contents.history = request.history.then(|| context.engine.history());
     let partial = contents.is_partial;
     let chunks = Exporter::new(contents, now).inspect(move |_| _ = &permit);
-    Ok(while_read(chunks, UNREAD_LIMIT).map_ok(move |data| proto::ExportResponse { data, partial }))
+    Ok(while_read(chunks, UNREAD_LIMIT).map(move |chunk| Ok(proto::ExportResponse { data: chunk??, partial })))
 }
 
 /// Runs an iterator on other threads, one item ahead of its reader, and drops it if the reader stalls.
@@ -119,14 +124,14 @@ pub async fn import(
         importer = context.off_thread(move |_| importer.feed(&data).map(|()| importer)).await??;
     }
     let partial = importer.is_partial();
-    let facts = context.off_thread(|_| importer.finish(SystemTime::now())).await??;
+    let (facts, history) = context.off_thread(|_| importer.finish(SystemTime::now())).await??;
     let (pools, allocations) = (facts.pools.len() as u64, facts.allocations.len() as u64);
     if let Some((true, _)) = first_flags {
         return Ok(proto::ImportResponse { pools, allocations, partial, epoch: String::new() });
     }
     let ledger = context.off_thread(|_| Ledger::new(facts)).await?;
     let epoch = ledger.epoch().to_owned();
-    context.engine.replace(ledger).await??;
+    context.engine.replace(ledger, history).await??;
     tracing::info!(pools, allocations, partial, epoch, "imported a backup; its pools are paused");
     Ok(proto::ImportResponse { pools, allocations, partial, epoch })
 }

@@ -13,6 +13,7 @@ use crate::{
     backup::BackupError,
     engine::Unavailable,
     ledger::Refusal,
+    store::StoreError,
 };
 
 #[derive(Debug)]
@@ -74,6 +75,13 @@ impl From<FieldError> for Error {
     }
 }
 
+/// From a read of history. A failed write ends the writer, and never reaches a caller this way.
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::not_serving(&format!("cannot read history: {error}"))
+    }
+}
+
 impl From<Denied> for Error {
     fn from(denied: Denied) -> Self {
         Self::new(Code::PermissionDenied, Reason::PermissionDenied, denied, vec![])
@@ -122,7 +130,7 @@ impl From<Refusal> for Error {
                 (FailedPrecondition, Reason::BlockUnavailable, vec![])
             }
             Refusal::RevisionUnavailable { .. } => (OutOfRange, Reason::RevisionUnavailable, vec![]),
-            Refusal::HistoryUnavailable { oldest, .. } => (
+            Refusal::HistoryUnavailable { oldest, .. } | Refusal::HistoryGap { restore: oldest, .. } => (
                 OutOfRange,
                 Reason::HistoryUnavailable,
                 vec![("oldest_time", humantime::format_rfc3339(oldest).to_string())],

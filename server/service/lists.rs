@@ -1,30 +1,24 @@
-//! The paged RPCs. Every page of a list shows the revision of its first.
+//! The paged reads of the present. Every page of a list shows the revision of its first.
 
-use std::{mem::take, time::SystemTime};
+use std::mem::take;
 
 use cidrd::{
-    Cidr, Filter, Labels, Revision, proto,
+    Cidr, Filter, Labels, proto,
     wire::{decode_time, required},
 };
 
 use super::{
     context::Context,
     error::Error,
+    history,
     load::LargeReply,
     paging::{Pager, Position},
+    query::parse_filter,
 };
 use crate::{
     access::Scope,
     ledger::{Ledger, Refusal, Snapshot, limits},
 };
-
-pub fn parse_filter(scope: &Scope, request: &proto::WatchRequest) -> Result<Filter, Error> {
-    limits::selector_text(&request.selector)?;
-    let filter = Filter::try_from(request)?;
-    limits::filter(&filter)?;
-    filter.space.iter().try_for_each(|space| scope.check_space(space))?;
-    Ok(filter)
-}
 
 pub async fn pools(
     mut context: Context,
@@ -62,7 +56,7 @@ pub async fn allocations(
     let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot(space.as_deref()))).await?;
     context.reserve(LargeReply::PAGE).await?;
     let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } =
-        context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &labels, None)).await??;
+        context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &labels)).await??;
     Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
 }
 
@@ -75,7 +69,12 @@ pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> 
     let space = filter.space.clone().unwrap_or_default();
     let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot_around(&space, address))).await?;
     context.reserve(LargeReply::PAGE).await?;
-    Ok(context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &Labels::default(), time)).await??)
+    match time {
+        Some(time) => history::lookup(context, snapshot, pager, filter, address, time).await,
+        None => {
+            Ok(context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &Labels::default())).await??)
+        }
+    }
 }
 
 fn page(
@@ -84,13 +83,8 @@ fn page(
     pager: &Pager,
     filter: &Filter,
     labels: &Labels,
-    time: Option<SystemTime>,
 ) -> Result<proto::LookupResponse, Refusal> {
-    let revision = match (&pager.revision, time) {
-        (Some(revision), _) => revision.clone(),
-        (None, Some(time)) => snapshot.log.revision_at(time)?,
-        (None, None) => snapshot.log.revision().clone(),
-    };
+    let revision = pager.revision.clone().unwrap_or_else(|| snapshot.log.revision().clone());
     snapshot.rewind(&revision, filter)?;
     let has_withheld = filter.address.is_some()
         && !scope.is_unbounded()
@@ -103,43 +97,4 @@ fn page(
         });
     let (revision, epoch) = (revision.number(), revision.epoch().to_owned());
     Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld })
-}
-
-pub async fn history(
-    mut context: Context,
-    mut request: proto::ListHistoryRequest,
-) -> Result<proto::ListHistoryResponse, Error> {
-    let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
-    let proto::ListHistoryRequest { space, all_spaces, pool, owner, owner_prefix, selector, address, .. } = request;
-    let filter =
-        proto::WatchRequest { space, all_spaces, pool, owner, owner_prefix, selector, address, ..Default::default() };
-    let filter = parse_filter(&context.scope, &filter)?;
-    let start = decode_time("start_time", request.start_time)?;
-    let end = decode_time("end_time", request.end_time)?;
-    if start.zip(end).is_some_and(|(start, end)| start > end) {
-        return Err(Refusal::invalid("end_time", "is before start_time").into());
-    }
-    let (log, epoch) = context.run(|ledger, _, _| Ok(ledger.log().clone())).await?;
-    context.reserve(LargeReply::PAGE).await?;
-    let list = move |scope: &Scope| {
-        let after = pager.revision.as_ref().map_or_else(|| log.floor(), |first| first.with_number(pager.start.event));
-        let last: &Revision = pager.revision.as_ref().unwrap_or(log.revision());
-        let events = log.after(&after)?.take_while(|event| event.revision.number() <= last.number()).filter(|event| {
-            start.is_none_or(|start| start <= event.time)
-                && end.is_none_or(|end| event.time < end)
-                && filter.matches_event(event)
-                && scope.sees_event(event)
-        });
-        let position = |last: &proto::Event| Position { event: last.revision, ..Position::default() };
-        let (events, next_page_token) = pager.fill(events.map(|event| scope.show_event(event)), last, position);
-        let oldest_time = log.oldest_time().map(Into::into);
-        Ok::<_, Refusal>(proto::ListHistoryResponse {
-            events,
-            next_page_token,
-            oldest_time,
-            revision: last.number(),
-            epoch,
-        })
-    };
-    Ok(context.off_thread(list).await??)
 }

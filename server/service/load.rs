@@ -11,6 +11,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// A request counts as one call for each of these that it starts.
 const CALL_BYTES: usize = 4096;
 const WATCHES: usize = 16_384;
+/// Each has a buffer for what the leader sends. This many fit in the memory for open calls.
+const FORWARDED_STREAMS: usize = 4096;
 /// Each keeps a snapshot of the store alive.
 const EXPORTS: usize = 128;
 /// The memory for replies that are being built.
@@ -24,6 +26,8 @@ pub struct LargeReply(pub u32);
 
 impl LargeReply {
     pub const POOL: Self = Self(1);
+    /// One batch of the archive.
+    pub const HISTORY: Self = Self(4);
     pub const PAGE: Self = Self(12);
 }
 
@@ -31,15 +35,17 @@ pub struct Load {
     calls: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
     watches: Arc<Semaphore>,
+    forwarded_streams: Arc<Semaphore>,
     exports: Arc<Semaphore>,
     reply_mib: Arc<Semaphore>,
 }
 
 impl Default for Load {
     fn default() -> Self {
-        let [calls, uploads, watches, exports, reply_mib] =
-            [QUEUE_DEPTH, 1, WATCHES, EXPORTS, REPLY_MIB].map(|permits| Semaphore::new(permits).into());
-        Self { calls, uploads, watches, exports, reply_mib }
+        let [calls, uploads, watches, forwarded_streams, exports, reply_mib] =
+            [QUEUE_DEPTH, 1, WATCHES, FORWARDED_STREAMS, EXPORTS, REPLY_MIB]
+                .map(|permits| Semaphore::new(permits).into());
+        Self { calls, uploads, watches, forwarded_streams, exports, reply_mib }
     }
 }
 
@@ -54,6 +60,10 @@ impl Load {
 
     pub fn admit_watch(&self) -> Result<Permit, Unavailable> {
         take(&self.watches, 1)
+    }
+
+    pub fn admit_forwarded_stream(&self) -> Result<Permit, Unavailable> {
+        take(&self.forwarded_streams, 1)
     }
 
     pub fn admit_export(&self) -> Result<Permit, Unavailable> {

@@ -8,11 +8,13 @@ mod context;
 mod error;
 mod forward;
 mod get;
+mod history;
 mod lists;
 mod load;
 mod message;
 mod operations;
 mod paging;
+mod query;
 mod transact;
 mod watch;
 
@@ -109,6 +111,8 @@ impl Service {
         let mut roles = self.roles.clone();
         let role = roles.borrow_and_update().clone();
         let is_forwarded = matches!(role, ReplicaRole::Follower(_));
+        let is_stream = matches!(operation.handler, Handler::Subscription(_) | Handler::Download(_));
+        let forwarded_stream = (is_forwarded && is_stream).then(|| self.load.admit_forwarded_stream()).transpose()?;
         let reply = match role {
             ReplicaRole::Unavailable(why) => return Err(Error::not_serving(&why)),
             ReplicaRole::Leader(engine, _) => {
@@ -126,6 +130,7 @@ impl Service {
         // The caller resumes a watch that is cut off: under its new scope, on the new leader, or not at all.
         let is_watch = matches!(operation.handler, Handler::Subscription(_));
         let is_outdated = async move {
+            let _permit = forwarded_stream;
             tokio::select! {
                 _ = roles.changed(), if is_watch || is_forwarded => {}
                 () = caller.outdated(), if is_watch => {}

@@ -9,7 +9,7 @@ use super::{
     backup,
     context::Context,
     error::Error,
-    get, lists,
+    get, history, lists,
     message::{Messages, Reply, decode},
     transact, watch,
 };
@@ -35,7 +35,7 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("ListAllocations", Reader, unary(lists::allocations)),
         row("Lookup", Reader, unary(lists::lookup)),
         row("Watch", Reader, Handler::Subscription(streaming(watch::start))),
-        row("ListHistory", Reader, unary(lists::history)),
+        row("ListHistory", Reader, unary(history::list)),
         row("Export", Reader, Handler::Download(streaming(backup::export))),
         row("Import", Admin, upload(backup::import)),
     ]

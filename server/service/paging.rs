@@ -10,7 +10,7 @@ use crate::ledger::{OwnerKey, Refusal, limits};
 const DEFAULT_PAGE_SIZE: usize = 500;
 const MAX_PAGE_SIZE: usize = 10_000;
 /// A page ends once it passes this, which keeps it under the 4 MiB that gRPC clients accept by default.
-const PAGE_BYTES: usize = 2 << 20;
+pub const PAGE_BYTES: usize = 2 << 20;
 
 #[derive(Clone, PartialEq, Message)]
 struct Token {
@@ -26,6 +26,8 @@ struct Token {
     last_name: String,
     #[prost(uint64, tag = "6")]
     last_event: u64,
+    #[prost(uint64, tag = "7")]
+    trimmed: u64,
 }
 
 /// The last item of a page.
@@ -33,17 +35,19 @@ struct Token {
 pub struct Position {
     pub key: OwnerKey,
     pub event: u64,
+    /// In history: the last revision that was missing when the page was read.
+    pub trimmed: u64,
 }
 
 impl Position {
     pub fn named(space: &str, name: &str) -> Self {
-        Self { key: (space.to_owned(), name.to_owned()), event: 0 }
+        Self { key: (space.to_owned(), name.to_owned()), ..Self::default() }
     }
 }
 
 /// One page of a list, as it was asked for.
 pub struct Pager {
-    size: usize,
+    pub size: usize,
     query_digest: Vec<u8>,
     /// The revision of the first page, if this is a later one.
     pub revision: Option<Revision>,
@@ -65,7 +69,8 @@ impl Pager {
         let token = token.filter(|token| token.query_digest == query_digest).ok_or_else(|| {
             Refusal::invalid("page_token", "is not from this list; send the last reply's token with the same filters")
         })?;
-        let start = Position { key: (token.last_space, token.last_name), event: token.last_event };
+        let start =
+            Position { key: (token.last_space, token.last_name), event: token.last_event, trimmed: token.trimmed };
         Ok(Self { size, query_digest, revision: Some(Revision::new(token.epoch, token.revision)), start })
     }
 
@@ -78,15 +83,22 @@ impl Pager {
     ) -> (Vec<M>, String) {
         let mut items = items.peekable();
         let page = take_bounded(&mut items, self.size, PAGE_BYTES);
-        let token = page.last().filter(|_| items.peek().is_some()).map(position).map(|Position { key, event }| Token {
+        let token = page.last().filter(|_| items.peek().is_some()).map(|last| self.token(revision, position(last)));
+        (page, token.unwrap_or_default())
+    }
+
+    /// For the page after a position.
+    pub fn token(&self, revision: &Revision, Position { key, event, trimmed }: Position) -> String {
+        let token = Token {
             query_digest: self.query_digest.clone(),
             epoch: revision.epoch().to_owned(),
             revision: revision.number(),
             last_space: key.0,
             last_name: key.1,
             last_event: event,
-        });
-        (page, token.map(|token| URL_SAFE_NO_PAD.encode(token.encode_to_vec())).unwrap_or_default())
+            trimmed,
+        };
+        URL_SAFE_NO_PAD.encode(token.encode_to_vec())
     }
 }
 

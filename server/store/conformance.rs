@@ -1,4 +1,4 @@
-//! What the storage needs of any store. The one suite runs on each.
+//! What the ledger needs of any store. The one suite runs on each.
 
 use std::time::SystemTime;
 
@@ -39,6 +39,8 @@ fn commits_last_and_scans_are_ordered_and_whole(open: Open) {
     let expected = (1..10).chain(20..1000).map(|number| (key(number), vec![0xff; usize::from(number % 3)]));
     assert_eq!(contents(&*store, b"a", b"b"), Vec::from_iter(expected));
     assert_eq!(contents(&*store, &key(8), &key(21)).len(), 3);
+    assert_eq!(store.reader().read(key(8)..key(21), 2).unwrap(), contents(&*store, &key(8), &key(10)));
+    assert!(store.reader().read(b"b".into()..b"c".into(), usize::MAX).unwrap() == contents(&*store, b"b", b"c"));
 }
 
 /// A pool at every limit, with the longest text for each entry.
@@ -98,13 +100,15 @@ fn a_ledger_comes_back_after_any_batch_and_after_an_import(open: Open) {
         }
     }
     storage.commit(ledger.take_writes()).unwrap();
-    ledger.trim(&Retention { events: 101, age: limits::COOLDOWN, bytes: usize::MAX }, call.now);
-    storage.commit(ledger.take_writes()).unwrap();
+    let retention = Retention { events: 50, age: limits::COOLDOWN, bytes: usize::MAX };
+    storage.maintain(&retention, call.now).unwrap();
     drop(storage);
     let (_, reopened) = LedgerStore::open(open("ledger")).unwrap();
+    // The other four are the first pool's, which has the least history.
+    ledger.trim(&Retention { events: 46, ..retention }, call.now);
     assert!(facts(&reopened) == facts(&ledger) && reopened.log().events().eq(ledger.log().events()));
 
-    LedgerStore::open(open("imported")).unwrap().0.replace(&ledger).unwrap();
+    LedgerStore::open(open("imported")).unwrap().0.replace(&ledger, Default::default()).unwrap();
     assert!(facts(&LedgerStore::open(open("imported")).unwrap().1) == facts(&ledger));
 }
 

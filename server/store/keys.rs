@@ -12,7 +12,12 @@
 //! g GENERATION a SPACE 0 OWNER         Allocation
 //! g GENERATION r SPACE 0 POOL 0 FAMILY Cursor
 //! g GENERATION c SPACE 0 CIDR          Cooling
-//! g GENERATION e REVISION              Events up to that one, each with its length in front
+//! g GENERATION e REVISION              Events up to that one, each with its length in front: the tail
+//! g GENERATION b ID                    PoolHistory
+//! g GENERATION s BATCH ID REVISION     A segment: some of one pool's events in a batch of the archive
+//! g GENERATION t TIME BATCH            Finds a batch by its latest time
+//! g GENERATION u ID REVISION           SegmentLink
+//! g GENERATION v SPACE 0 CIDR REVISION Version
 //! ```
 //!
 //! Numbers are eight bytes, big-endian. No name holds a zero byte. An import fills the next generation,
@@ -42,6 +47,25 @@ pub const ALLOCATION: u8 = b'a';
 pub const CURSOR: u8 = b'r';
 pub const COOLING: u8 = b'c';
 pub const EVENT: u8 = b'e';
+pub const POOL_HISTORY: u8 = b'b';
+// The archive's tags come after all others, since it is not loaded at start.
+const SEGMENT: u8 = b's';
+const BATCH_TIME: u8 = b't';
+const SEGMENT_LINK: u8 = b'u';
+const VERSION: u8 = b'v';
+
+/// The number after a key's tag.
+pub fn first_number(key: &[u8]) -> u64 {
+    key.get(2 + size_of::<u64>()..).and_then(<[u8]>::first_chunk).copied().map_or(0, u64::from_be_bytes)
+}
+
+pub fn last_number(key: &[u8]) -> u64 {
+    key.last_chunk().copied().map_or(0, u64::from_be_bytes)
+}
+
+pub fn with_last_number(key: &[u8], number: u64) -> Key {
+    [&key[..key.len().saturating_sub(size_of::<u64>())], &number.to_be_bytes()].concat()
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Generation(pub u64);
@@ -51,8 +75,9 @@ impl Generation {
         Self(self.0 + 1)
     }
 
-    pub fn all(self) -> Range<Key> {
-        self.prefix()..self.next().prefix()
+    /// All but the archive.
+    pub fn loaded(self) -> Range<Key> {
+        self.prefix()..self.key(SEGMENT, &[])
     }
 
     /// The keys of every generation but this one.
@@ -90,6 +115,41 @@ impl Generation {
 
     pub fn events(self, revision: u64) -> Key {
         self.key(EVENT, &[&revision.to_be_bytes()])
+    }
+
+    pub fn pool_history(self, id: u64) -> Key {
+        self.numbered(POOL_HISTORY, &[id])
+    }
+
+    /// The segments of one batch.
+    pub fn batch(self, batch: u64) -> Range<Key> {
+        self.numbered(SEGMENT, &[batch])..self.numbered(SEGMENT, &[batch, u64::MAX])
+    }
+
+    pub fn segment(self, batch: u64, pool_id: u64, first_revision: u64) -> Key {
+        self.numbered(SEGMENT, &[batch, pool_id, first_revision])
+    }
+
+    pub fn batch_time(self, unix_nanos: u64, batch: u64) -> Key {
+        self.numbered(BATCH_TIME, &[unix_nanos, batch])
+    }
+
+    pub fn segment_link(self, pool_id: u64, first_revision: u64) -> Key {
+        self.numbered(SEGMENT_LINK, &[pool_id, first_revision])
+    }
+
+    /// The CIDR is its family's width, its address and its length, so the blocks inside one follow it.
+    pub fn version(self, space: &str, cidr: Cidr, end_revision: u64) -> Key {
+        let width = cidr.family().width();
+        let address = &cidr.first_bits().to_be_bytes()[16 - usize::from(width / 8)..];
+        self.key(
+            VERSION,
+            &[space.as_bytes(), &[&[width], address, &[cidr.prefix_length()], &end_revision.to_be_bytes()].concat()],
+        )
+    }
+
+    fn numbered(self, tag: u8, numbers: &[u64]) -> Key {
+        self.key(tag, &[&Vec::from_iter(numbers.iter().flat_map(|number| number.to_be_bytes()))])
     }
 
     fn prefix(self) -> Key {

@@ -1,37 +1,41 @@
 //! Reads the ledger from a store, and writes its changes back.
 
-use std::{fmt::Display, ops::Range};
+use std::{ops::Range, time::SystemTime};
 
 use cidrd::{Allocation, Event, Family, Pool, Revision};
 use prost::Message;
+use tokio::sync::watch;
 
 use super::{
     FORMAT_VERSION, Key, Op, Store, StoreError,
     batch::{Batch, Command},
+    damaged, decode,
+    history::{History, Imported, View, record::Floor},
     journal,
     keys::{self, Generation},
-    record::{self, Floor, Head, Meta},
+    load::load,
+    record::{self, Head, Meta},
 };
-use crate::ledger::{CoolingBlock, Cursor, Facts, Ledger, Write};
+use crate::ledger::{CoolingBlock, Cursor, Ledger, Retention, Write};
 
 pub struct LedgerStore {
     store: Box<dyn Store>,
     generation: Generation,
     head: Head,
+    history: History,
 }
 
 impl LedgerStore {
     /// Loads a store, or starts a new epoch in an empty one.
-    pub fn open(store: Box<dyn Store>) -> Result<(Self, Ledger), StoreError> {
+    pub fn open(mut store: Box<dyn Store>) -> Result<(Self, Ledger), StoreError> {
         let mut meta = None;
         store.scan(keys::META.to_vec()..[keys::META, b"\0"].concat(), &mut |_, value| {
             meta = Some(decode::<Meta>(value)?);
             Ok(())
         })?;
-        let mut storage = Self { store, generation: Generation(0), head: Head::default() };
         let meta = match meta {
             Some(meta) => meta,
-            None => storage.create()?,
+            None => create(&mut *store)?,
         };
         if meta.format_version > FORMAT_VERSION {
             return Err(StoreError::NewerFormat(meta.format_version));
@@ -39,12 +43,13 @@ impl LedgerStore {
         if meta.format_version < FORMAT_VERSION {
             // Every record of an earlier format is valid in this one. This keeps an earlier cidrd from those to come.
             let upgraded = Meta { format_version: FORMAT_VERSION, ..meta.clone() };
-            storage.store.commit(vec![put(keys::META.to_vec(), &upgraded)])?;
+            store.commit(vec![put(keys::META.to_vec(), &upgraded)])?;
             tracing::info!(from = meta.format_version, to = FORMAT_VERSION, "upgraded the store's format");
         }
-        journal::recover(&mut *storage.store)?;
-        storage.generation = Generation(meta.generation);
-        let facts = storage.load(&Revision::new(meta.epoch, 0))?;
+        journal::recover(&mut *store)?;
+        let generation = Generation(meta.generation);
+        let (facts, head, history) = load(&*store, generation, &Revision::new(meta.epoch, 0))?;
+        let mut storage = Self { store, generation, head, history };
         storage.drop_other_generations()?;
         Ok((storage, Ledger::new(facts)))
     }
@@ -54,12 +59,32 @@ impl LedgerStore {
         if commands.is_empty() {
             return self.store.confirm();
         }
-        let (generation, head) = (self.generation, &mut self.head);
-        commit_all(&mut *self.store, generation, commands.iter().map(|writes| encode(generation, head, writes)))
+        let Self { store, generation, head, history } = self;
+        commit_all(
+            &mut **store,
+            *generation,
+            commands.iter().map(|writes| encode(*generation, head, history, writes)),
+        )?;
+        history.publish();
+        Ok(())
+    }
+
+    /// The committed history.
+    pub fn history(&self) -> watch::Receiver<View> {
+        self.history.subscribe()
+    }
+
+    /// Keeps history within its bounds.
+    pub fn maintain(&mut self, retention: &Retention, now: SystemTime) -> Result<(), StoreError> {
+        self.history.maintain(&mut *self.store, retention, now)
+    }
+
+    pub fn maintenance_due(&self, retention: &Retention) -> Option<SystemTime> {
+        self.history.due(retention)
     }
 
     /// Replaces everything with a restored ledger. Its records stay hidden until the last write.
-    pub fn replace(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
+    pub fn replace(&mut self, ledger: &Ledger, history: Imported) -> Result<(), StoreError> {
         let (staged, backup) = (self.generation.next(), ledger.backup());
         let mut head = Head { revision: ledger.log().revision().number(), revision_sum: 0 };
         let pools = backup.pools.iter().map(|pool| (put_pool(staged, pool), pool.revision.number()));
@@ -71,67 +96,12 @@ impl LedgerStore {
         let cursors = backup.cursors.iter().map(|cursor| put_cursor(staged, cursor));
         self.commit_in_pieces(counted.chain(cursors).chain(backup.cooling().map(|block| put_cooling(staged, &block))))?;
 
-        let unix_nanos = ledger.log().oldest_time().map_or(0, record::unix_nanos);
+        let history = History::import(&mut *self.store, staged, ledger.log().revision(), history)?;
         let meta = Meta { format_version: FORMAT_VERSION, epoch: ledger.epoch().to_owned(), generation: staged.0 };
-        self.store.commit(vec![
-            put(staged.floor(), &Floor { revision: head.revision, unix_nanos }),
-            put(staged.head(), &head),
-            put(keys::META.to_vec(), &meta),
-        ])?;
+        self.store.commit(vec![history.put_floor(), put(staged.head(), &head), put(keys::META.to_vec(), &meta)])?;
         (self.generation, self.head) = (staged, head);
+        self.history.replace_with(history);
         self.drop_other_generations()
-    }
-
-    fn create(&mut self) -> Result<Meta, StoreError> {
-        self.store.scan(vec![0]..vec![u8::MAX], &mut |_, _| Err(damaged("it has records but no epoch")))?;
-        let meta = Meta { format_version: FORMAT_VERSION, epoch: uuid::Uuid::new_v4().to_string(), generation: 0 };
-        // Who held what before the store existed is not known. People give times in whole seconds.
-        let now = record::unix_nanos(std::time::SystemTime::now());
-        let floor = Floor { revision: 0, unix_nanos: now - now % 1_000_000_000 };
-        self.store.commit(vec![put(keys::META.to_vec(), &meta), put(self.generation.floor(), &floor)])?;
-        Ok(meta)
-    }
-
-    fn load(&mut self, epoch: &Revision) -> Result<Facts, StoreError> {
-        let (mut facts, mut floor) = (Facts::default(), None::<Floor>);
-        self.store.scan(self.generation.all(), &mut |key, value| {
-            match self.generation.tag_of(key) {
-                Some(keys::HEAD) => self.head = decode(value)?,
-                Some(keys::FLOOR) => floor = Some(decode(value)?),
-                Some(keys::POOL) => facts.pools.push(decode::<record::Pool>(value)?.restore(epoch).map_err(damaged)?),
-                Some(keys::ALLOCATION) => {
-                    facts.allocations.push(decode::<record::Allocation>(value)?.restore(epoch).map_err(damaged)?);
-                }
-                Some(keys::CURSOR) => facts.cursors.push(decode::<record::Cursor>(value)?.restore().map_err(damaged)?),
-                Some(keys::COOLING) => {
-                    facts.cooling.push(decode::<record::Cooling>(value)?.restore().map_err(damaged)?)
-                }
-                Some(keys::EVENT) => {
-                    let mut page = value;
-                    while !page.is_empty() {
-                        let event = record::Event::decode_length_delimited(&mut page).map_err(damaged)?;
-                        facts.events.push(event.restore(epoch).map_err(damaged)?);
-                    }
-                }
-                _ => return Err(damaged(format!("it has the unknown key {}", key.escape_ascii()))),
-            }
-            Ok(())
-        })?;
-
-        let revisions =
-            facts.pools.iter().map(|it| &it.revision).chain(facts.allocations.iter().map(|it| &it.revision));
-        if revisions.fold(0, |sum: u64, revision| sum.wrapping_add(revision.number())) != self.head.revision_sum {
-            return Err(damaged("pools or allocations are missing or outdated"));
-        }
-        let first = floor.as_ref().map_or(0, |floor| floor.revision).saturating_add(1);
-        // A page stays until the last of its events is trimmed.
-        facts.events.retain(|event| event.revision.number() >= first);
-        if !facts.events.iter().map(|event| event.revision.number()).eq(first..=self.head.revision) {
-            return Err(damaged("its history has a gap"));
-        }
-        facts.revision = epoch.with_number(self.head.revision);
-        facts.oldest_time = floor.map(|floor| record::time(floor.unix_nanos));
-        Ok(facts)
     }
 
     /// Clears away what an import replaced, or staged and never finished.
@@ -151,6 +121,16 @@ impl LedgerStore {
     }
 }
 
+fn create(store: &mut dyn Store) -> Result<Meta, StoreError> {
+    store.scan(vec![0]..vec![u8::MAX], &mut |_, _| Err(damaged("it has records but no epoch")))?;
+    let meta = Meta { format_version: FORMAT_VERSION, epoch: uuid::Uuid::new_v4().to_string(), generation: 0 };
+    // Who held what before the store existed is not known. People give times in whole seconds.
+    let now = record::unix_nanos(SystemTime::now());
+    let floor = Floor { unix_nanos: now - now % 1_000_000_000, ..Floor::default() };
+    store.commit(vec![put(keys::META.to_vec(), &meta), put(Generation(0).floor(), &floor)])?;
+    Ok(meta)
+}
+
 /// In as few commits as the store allows, and never with a command split between two.
 fn commit_all(
     store: &mut dyn Store,
@@ -167,26 +147,21 @@ fn commit_all(
     if batch.is_empty() { Ok(()) } else { journal::commit(store, batch.into_ops()) }
 }
 
-fn encode(generation: Generation, head: &mut Head, writes: &[Write]) -> Command {
+fn encode(generation: Generation, head: &mut Head, history: &mut History, writes: &[Write]) -> Command {
     let mut command = Command::default();
     for write in writes {
         match write {
             Write::Event(event) => {
                 advance(head, event);
                 command.ops.extend(subject_ops(generation, event));
-                command.events.push((record::Event::from(&**event).encode_length_delimited_to_vec(), head.clone()));
+                let encoded = record::Event::from(&**event).encode_length_delimited_to_vec();
+                history.push(event.clone(), encoded.len());
+                command.events.push((encoded, head.clone()));
             }
             Write::Allocation(allocation) => command.ops.push(put_allocation(generation, allocation)),
             Write::Cursor(cursor) => command.ops.push(put_cursor(generation, cursor)),
             Write::Cooling(block) => command.ops.push(put_cooling(generation, block)),
             Write::Cooled { space, cidr } => command.ops.push(Op::Delete(generation.cooling(space, *cidr))),
-            Write::Trimmed { revisions, oldest_time } => command.ops.extend([
-                Op::DeleteRange(generation.events(*revisions.start())..generation.events(revisions.end() + 1)),
-                put(
-                    generation.floor(),
-                    &Floor { revision: *revisions.end(), unix_nanos: record::unix_nanos(*oldest_time) },
-                ),
-            ]),
         }
     }
     command
@@ -244,12 +219,4 @@ fn put_cursor(generation: Generation, cursor: &Cursor) -> Op {
 
 fn put_cooling(generation: Generation, block: &CoolingBlock) -> Op {
     put(generation.cooling(&block.space, block.cidr), &record::Cooling::from(block))
-}
-
-fn decode<T: Message + Default>(value: &[u8]) -> Result<T, StoreError> {
-    T::decode(value).map_err(damaged)
-}
-
-fn damaged(problem: impl Display) -> StoreError {
-    StoreError::Damaged(problem.to_string())
 }

@@ -10,15 +10,22 @@ mod conformance;
 mod data_dir;
 #[cfg(feature = "etcd")]
 pub mod etcd;
+pub mod history;
 mod journal;
 mod keys;
 mod ledger_store;
+mod load;
+#[cfg(test)]
+mod memory;
 pub mod record;
 mod sled;
 mod sled_sync;
 mod watchdog;
 
-use std::{io, ops::Range, path::PathBuf};
+use std::{fmt::Display, io, ops::Range, path::PathBuf, sync::Arc};
+
+#[cfg(test)]
+pub use self::memory::MemoryStore;
 
 pub use self::{data_dir::DataDir, ledger_store::LedgerStore, sled::SledStore};
 
@@ -68,6 +75,24 @@ pub trait Store: Send {
 
     /// Succeeds if this is still the store's only writer, so that the ledger in memory is current.
     fn confirm(&self) -> Result<(), StoreError>;
+
+    fn reader(&self) -> Arc<dyn Reader>;
+}
+
+pub type Entries = Vec<(Key, Vec<u8>)>;
+
+/// Reads a store from any thread, beside its writer. It fails once that is no longer the store's only writer.
+pub trait Reader: Send + Sync {
+    /// The first `limit` keys in a range, in order, with their values.
+    fn read(&self, range: Range<Key>, limit: usize) -> Result<Entries, StoreError>;
+}
+
+fn decode<T: prost::Message + Default>(value: &[u8]) -> Result<T, StoreError> {
+    T::decode(value).map_err(damaged)
+}
+
+fn damaged(problem: impl Display) -> StoreError {
+    StoreError::Damaged(problem.to_string())
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -35,15 +35,6 @@ pub struct Head {
     pub revision_sum: u64,
 }
 
-/// Where history starts.
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct Floor {
-    #[prost(uint64, tag = "1")]
-    pub revision: u64,
-    #[prost(uint64, tag = "2")]
-    pub unix_nanos: u64,
-}
-
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
@@ -145,13 +136,13 @@ struct HeldBlock {
     #[serde(skip_serializing_if = "Option::is_none")]
     pool: Option<String>,
     #[prost(bool, tag = "3")]
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     conflict: bool,
     #[prost(string, tag = "4")]
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "String::is_empty")]
     subnet: String,
     #[prost(string, tag = "5")]
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "String::is_empty")]
     gateway: String,
     #[prost(string, optional, tag = "6")]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -182,7 +173,8 @@ pub struct Cooling {
     since_unix_nanos: u64,
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Event {
     #[prost(uint64, tag = "1")]
     revision: u64,
@@ -193,16 +185,22 @@ pub struct Event {
     #[prost(string, tag = "4")]
     kind: String,
     #[prost(message, optional, tag = "5")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     allocation: Option<Allocation>,
     #[prost(message, optional, tag = "6")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     replaced_allocation: Option<Allocation>,
     #[prost(message, optional, tag = "7")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pool: Option<Pool>,
     #[prost(message, optional, tag = "8")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     replaced_pool: Option<Pool>,
     #[prost(string, tag = "9")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     cause: String,
     #[prost(string, optional, tag = "10")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     other_owner: Option<String>,
 }
 

@@ -9,10 +9,11 @@ use std::{
     mem::ManuallyDrop,
     ops::Range,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use super::{
-    Capacity, DataDir, Key, Op, Store, StoreError, Visit,
+    Capacity, DataDir, Entries, Key, Op, Reader, Store, StoreError, Visit,
     commit_count::{self, CommitCount},
     data_dir::sync,
     keys, sled_sync,
@@ -114,15 +115,11 @@ impl Store for SledStore {
     }
 
     fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {
-        let failed = |error| failure(&self.path, error);
-        self.db.range(range).try_for_each(|entry| {
-            let (key, first) = entry.map_err(failed)?;
-            if first.len() < PIECE_BYTES {
-                return visit(&key, &first);
-            }
-            let rest: Result<Vec<_>, _> = self.db.scan_prefix(keys::pieces_of(&key)).values().collect();
-            visit(&key, &[&*first, &rest.map_err(failed)?.concat()].concat())
-        })
+        SledReader { db: sled::Db::clone(&self.db), path: self.path.clone() }.visit(range, usize::MAX, visit)
+    }
+
+    fn reader(&self) -> Arc<dyn Reader> {
+        Arc::new(SledReader { db: sled::Db::clone(&self.db), path: self.path.clone() })
     }
 
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
@@ -133,6 +130,36 @@ impl Store for SledStore {
     /// The folder's lock keeps every other writer out.
     fn confirm(&self) -> Result<(), StoreError> {
         Ok(())
+    }
+}
+
+struct SledReader {
+    db: sled::Db,
+    path: PathBuf,
+}
+
+impl SledReader {
+    fn visit(&self, range: Range<Key>, limit: usize, visit: Visit) -> Result<(), StoreError> {
+        let failed = |error| failure(&self.path, error);
+        self.db.range(range).take(limit).try_for_each(|entry| {
+            let (key, first) = entry.map_err(failed)?;
+            if first.len() < PIECE_BYTES {
+                return visit(&key, &first);
+            }
+            let rest: Result<Vec<_>, _> = self.db.scan_prefix(keys::pieces_of(&key)).values().collect();
+            visit(&key, &[&*first, &rest.map_err(failed)?.concat()].concat())
+        })
+    }
+}
+
+impl Reader for SledReader {
+    fn read(&self, range: Range<Key>, limit: usize) -> Result<Entries, StoreError> {
+        let mut entries = Vec::new();
+        self.visit(range, limit, &mut |key, value| {
+            entries.push((key.to_vec(), value.to_vec()));
+            Ok(())
+        })?;
+        Ok(entries)
     }
 }
 

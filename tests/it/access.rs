@@ -240,7 +240,10 @@ async fn an_agent_bound_to_its_cluster_manages_its_pool_and_nodes_over_mutual_tl
 #[tokio::test]
 async fn no_change_to_a_pool_brings_anothers_block_into_reach() {
     let files = Authority::new();
-    let server = server_for([("east".into(), "role: admin, pools: [east-*]".into())], &files).await;
+    let rights = "role: admin, pools: [east-*]";
+    let callers =
+        [("east".into(), rights.into()), ("confined".into(), format!("{rights}, adopt_outside_pools: false"))];
+    let server = server_for(callers, &files).await;
     let (root, east) = (server.client_with(ROOT), server.client_with(&token("east")));
     root.adopt(AdoptRequest::new("west/n1", [cidr("10.50.1.0/24")])).await.unwrap();
     root.adopt(AdoptRequest::new("west/n2", [cidr("10.60.0.0/16")])).await.unwrap();
@@ -248,7 +251,10 @@ async fn no_change_to_a_pool_brings_anothers_block_into_reach() {
     let over = east.create_pool(PoolSpec::new("east-a", [cidr("10.50.0.0/16")])).await.unwrap_err();
     assert_eq!(over.reason(), Reason::PermissionDenied);
     assert!(!over.to_string().contains("west"), "{over}");
-    east.create_pool(PoolSpec::new("east-a", [cidr("10.60.0.0/17")])).await.unwrap();
+    let inside = PoolSpec::new("east-a", [cidr("10.60.0.0/17")]);
+    let confined = server.client_with(&token("confined"));
+    assert_eq!(confined.create_pool(inside.clone()).await.unwrap_err().reason(), Reason::PermissionDenied);
+    east.create_pool(inside).await.unwrap();
     for ranges in [["10.60.0.0/17", "10.50.0.0/16"], ["10.60.0.0/16", "10.70.0.0/16"]] {
         let grown = UpdatePoolRequest::new(PoolSpec::new("east-a", ranges.map(cidr)), [PoolField::Ranges]);
         assert_eq!(east.update_pool(grown).await.unwrap_err().reason(), Reason::PermissionDenied);

@@ -155,3 +155,89 @@ async fn a_cooldown_survives_a_restart_and_lets_only_the_last_owner_back() {
     tokio::time::sleep(Duration::from_millis(2)).await;
     server.ctl("allocate b --pool pods").ok();
 }
+
+async fn holders(server: &Server, address: &str, at: SystemTime) -> Result<String, Reason> {
+    let found = server.client().lookup("default", cidr(address), Some(at)).await.map_err(|error| error.reason())?;
+    Ok(found.items.into_iter().map(|allocation| allocation.owner).collect())
+}
+
+/// Grants and releases so many blocks of `pods`.
+async fn churn(server: &Server, count: usize) {
+    let owners = || (0..count).map(|at| format!("pod-{at}"));
+    server.client().transact(owners().map(|owner| AllocateRequest::new(owner).pool("pods"))).await.unwrap();
+    server.client().transact(owners().map(ReleaseRequest::new)).await.unwrap();
+}
+
+async fn a_quiet_pools_past_outlasts_churn_a_restart_and_a_restore(flags: &str) {
+    let mut server =
+        Server::start(&format!("{POOL} --pool nodes=192.168.0.0/16 --history-max-events 1000 {flags}")).await;
+    server.ctl("allocate gone --pool nodes").ok();
+    server.ctl("allocate early --pool pods").ok();
+    let early = SystemTime::now();
+    for line in ["release gone", "release early", "adopt stays 192.168.0.0/24"] {
+        server.ctl(line).ok();
+    }
+    churn(&server, 1500).await;
+    server.process.terminate().await;
+    server.restart().await;
+    let before_backup = SystemTime::now();
+    let (plain, with_history) = (server.ctl("export").ok(), server.ctl("export --history").ok());
+    let after_backup = SystemTime::now();
+
+    let (restored, again, bare) = tokio::join!(Server::start(""), Server::start(""), Server::start(""));
+    restored.ctl_with("import -", with_history).ok();
+    restored.ctl("release stays").ok();
+    again.ctl_with("import -", restored.ctl("export --history").ok()).ok();
+    for server in [&server, &restored, &again] {
+        assert_eq!(holders(server, "192.168.0.1", early).await, Ok("gone".into()));
+        assert_eq!(holders(server, "192.168.0.1", before_backup).await, Ok("stays".into()));
+        assert_eq!(holders(server, "10.0.0.1", early).await, Err(Reason::HistoryUnavailable));
+        let client = server.client();
+        let history = async |filter| client.list_history(&filter, None, None).await.unwrap();
+        let (nodes, pods) =
+            (history(Filter::default().pool("nodes")).await, history(Filter::default().pool("pods")).await);
+        assert!(nodes.oldest_time.unwrap() < early && early < pods.oldest_time.unwrap());
+        assert!(nodes.events.len() >= 4 && (950..=996).contains(&pods.events.len()), "{}", pods.events.len());
+    }
+    for server in [&restored, &again] {
+        assert_eq!(holders(server, "192.168.0.1", after_backup).await, Err(Reason::HistoryUnavailable));
+        assert_eq!(holders(server, "192.168.0.1", SystemTime::now()).await, Ok(String::new()));
+        assert!(server.ctl("history --pool nodes").stderr.contains("between the backup at"));
+    }
+    bare.ctl_with("import -", plain).ok();
+    assert_eq!(holders(&bare, "192.168.0.1", early).await, Err(Reason::HistoryUnavailable));
+}
+
+#[tokio::test]
+async fn on_sled_a_quiet_pools_past_outlasts_churn_a_restart_and_a_restore() {
+    a_quiet_pools_past_outlasts_churn_a_restart_and_a_restore("").await;
+}
+
+#[cfg(feature = "etcd")]
+#[tokio::test]
+#[ignore = "needs etcd; run tests/run"]
+async fn on_etcd_a_quiet_pools_past_outlasts_churn_a_restart_and_a_restore() {
+    let etcd = crate::support::etcd::Etcd::start("");
+    a_quiet_pools_past_outlasts_churn_a_restart_and_a_restore(&format!("--etcd-endpoints {}", etcd.url)).await;
+}
+
+#[tokio::test]
+async fn a_watch_older_than_memory_goes_on_from_the_store_and_a_page_token_fails_across_a_trim() {
+    // By their weight, fewer of these events fit in a MiB of memory than in a MiB of the store.
+    let server = Server::start(&format!("{POOL} --history-max-mib 1")).await;
+    churn(&server, 1400).await;
+    let page = async |page_token| {
+        let request = proto::ListHistoryRequest { page_size: 2, page_token, ..Default::default() };
+        server.raw().list_history(request).await.map(tonic::Response::into_inner)
+    };
+    let first = page(String::new()).await.unwrap();
+    let events = server.client().watch(Filter::default(), Some(Revision::new("", 0))).take(2801);
+    let revisions: Vec<_> = events.map_ok(|event| event.revision.number()).try_collect().await.unwrap();
+    assert_eq!(revisions, Vec::from_iter(1..=2801));
+    assert_eq!(page(first.next_page_token.clone()).await.unwrap().events[0].revision, 3);
+
+    churn(&server, 1400).await;
+    assert_eq!(page(first.next_page_token).await.unwrap_err().code(), tonic::Code::OutOfRange);
+    let error = server.client().watch(Filter::default(), Some(Revision::new("", 0))).try_next().await.unwrap_err();
+    assert_eq!(error.reason(), Reason::RevisionUnavailable);
+}

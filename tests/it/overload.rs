@@ -120,7 +120,7 @@ async fn with_every_limit_reached_at_once_the_server_stays_under_a_gib_and_answe
 
     let mut exporter = IpamServiceClient::new(slow());
     let mut exports = Vec::new();
-    while let Ok(export) = exporter.export(proto::ExportRequest {}).await {
+    while let Ok(export) = exporter.export(proto::ExportRequest::default()).await {
         exports.push(export);
     }
     assert_eq!(exports.len(), 128);

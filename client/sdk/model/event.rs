@@ -124,8 +124,10 @@ impl<T> Change<T> {
 pub struct History {
     /// Oldest first.
     pub events: Vec<Event>,
-    /// History is complete from this time on: the store's creation at the earliest.
+    /// What the filter asked for is complete from this time on, but for `gaps`.
     pub oldest_time: Option<SystemTime>,
+    /// Each from a backup up to its import. What changed then is not known.
+    pub gaps: Vec<std::ops::Range<SystemTime>>,
     /// The revision that it was read at.
     pub revision: Revision,
 }

@@ -33,14 +33,14 @@ pub struct Export {
 impl Client {
     /// A consistent backup of every space, in chunks. It is whole only if the stream ends without an error.
     pub async fn export(&self) -> Result<BoxStream<'static, Result<Vec<u8>, Error>>, Error> {
-        Ok(self.start_export().await?.chunks)
+        Ok(self.start_export(false).await?.chunks)
     }
 
-    /// Like [`Self::export`], and it also tells whether the backup is partial.
-    pub async fn start_export(&self) -> Result<Export, Error> {
+    /// Like [`Self::export`], and it also tells whether the backup is partial. The backup can carry history.
+    pub async fn start_export(&self, history: bool) -> Result<Export, Error> {
         let client = self.clone();
-        let mut messages =
-            call!(self, Retry::Always, export, proto::ExportRequest {})?.map_err(move |status| client.error(&status));
+        let mut messages = call!(self, Retry::Always, export, proto::ExportRequest { history })?
+            .map_err(move |status| client.error(&status));
         let first = messages.try_next().await?;
         let is_partial = first.as_ref().is_some_and(|first| first.partial);
         let chunks = stream::iter(first.map(Ok)).chain(messages).map_ok(|message| message.data).boxed();

@@ -203,7 +203,7 @@ impl Client {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let deadline = self.deadline_from_now();
-        if retry == Retry::IfNotDelivered {
+        if retry == Retry::IfNotDelivered && self.servers.len() > 1 {
             self.find_a_server().await?;
         }
         self.until(deadline, retry, attempt).await
@@ -213,11 +213,8 @@ impl Client {
         Instant::now() + self.deadline.min(LONGEST_DEADLINE)
     }
 
-    /// Before a call that can be sent only once, and so cannot move on from a silent server.
+    /// Before a call that can be sent only once, and so can neither wait for a server nor move on from a silent one.
     pub(crate) async fn find_a_server(&self) -> Result<(), Error> {
-        if self.servers.len() == 1 {
-            return Ok(());
-        }
         let probe = |mut stub: Stub| async move {
             stub.list_pools(proto::ListPoolsRequest { page_size: 1, ..Default::default() }).await
         };

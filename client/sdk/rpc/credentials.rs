@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
+use tokio_rustls::rustls::{ClientConfig, Error, RootCertStore, crypto::aws_lc_rs};
 use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
 use super::pem::{read_authorities, read_certificates, read_key, read_text, unusable};
@@ -64,7 +64,12 @@ impl Credentials {
         let mut config = match (&self.cert_file, &self.key_file) {
             (Some(certificate), Some(key)) => builder
                 .with_client_auth_cert(read_certificates(certificate)?, read_key(key)?)
-                .map_err(unusable("key", key))?,
+                .map_err(|error| match error {
+                    Error::InvalidCertificate(why) => unusable("certificate", certificate)(format!(
+                        "{why}; it must be of X.509 version 3, which openssl writes only when it is given an extension"
+                    )),
+                    other => unusable("key", key)(other.to_string()),
+                })?,
             (None, None) => builder.with_no_client_auth(),
             _ => return Err(CredentialsError("a certificate file and its key file go together".into())),
         };

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use crate::{
     Allocation, Cidr, Client, Error, Filter, History, Pool, Reason, Revision, proto,
     rpc::client::{Retry, call},
-    wire::{Decode, decode_time},
+    wire::{Decode, decode_time, required},
 };
 
 const PAGE_SIZE: i32 = 2000;
@@ -119,6 +119,9 @@ impl Client {
         };
         let (list, last_page) = all_pages!(self, list_history, request, events);
         let oldest_time = decode_time("oldest_time", last_page.oldest_time)?;
-        Ok(History { events: list.items, oldest_time, revision: list.revision })
+        let time = |time| required("gaps", decode_time("gaps", time)?);
+        let gaps = last_page.gaps.into_iter().map(|gap| Ok(time(gap.start_time)?..time(gap.end_time)?));
+        let gaps = gaps.collect::<Result<_, Error>>()?;
+        Ok(History { events: list.items, oldest_time, gaps, revision: list.revision })
     }
 }

@@ -6,7 +6,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem::discriminant,
     ops::Range,
-    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -18,40 +17,10 @@ use fastrand::Rng;
 
 use self::model::Model;
 use super::*;
-use crate::store::{Capacity, Key, LedgerStore, Op, Store, StoreError, Visit};
+use crate::store::{LedgerStore, MemoryStore};
 
 const RETENTION: Retention = Retention { events: 25, age: Duration::MAX, bytes: usize::MAX };
 const POOLS: [&str; 4] = ["p", "q", "r", "s"];
-
-#[derive(Clone, Default)]
-struct MemoryStore(Arc<Mutex<BTreeMap<Key, Vec<u8>>>>);
-
-impl Store for MemoryStore {
-    fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {
-        self.0.lock().unwrap().range(range).try_for_each(|(key, value)| visit(key, value))
-    }
-
-    /// Small, so that batches are split.
-    fn capacity(&self) -> Capacity {
-        Capacity { ops: 8, bytes: 4096 }
-    }
-
-    fn confirm(&self) -> Result<(), StoreError> {
-        Ok(())
-    }
-
-    fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
-        let mut map = self.0.lock().unwrap();
-        for op in ops {
-            match op {
-                Op::Put(key, value) => drop(map.insert(key, value)),
-                Op::Delete(key) => drop(map.remove(&key)),
-                Op::DeleteRange(range) => map.retain(|key, _| !range.contains(key)),
-            }
-        }
-        Ok(())
-    }
-}
 
 /// Makes commands within 64 addresses of each family, at the bottom or the very top of it.
 struct Dice {

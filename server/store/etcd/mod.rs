@@ -7,13 +7,13 @@
 mod client;
 pub mod messages;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use tokio::runtime::Handle;
 
 pub use self::client::{Etcd, EtcdError, Login};
 use self::messages::{Compare, RangeResponse, RequestOp, TxnRequest};
-use super::{Capacity, Key, Op, Store, StoreError, Visit};
+use super::{Capacity, Entries, Key, Op, Reader, Store, StoreError, Visit};
 use crate::planted::Bug;
 
 /// etcd's defaults, less room for the fence and for framing.
@@ -45,6 +45,7 @@ impl Keys {
     }
 }
 
+#[derive(Clone)]
 pub struct EtcdStore {
     etcd: Etcd,
     keys: Keys,
@@ -69,8 +70,12 @@ impl EtcdStore {
         TxnRequest { compare: if Bug::MissingFence.is_planted() { Vec::new() } else { compare }, success }
     }
 
-    fn read(&self, read: RequestOp) -> Result<RangeResponse, EtcdError> {
-        let mut outcome = self.runtime.block_on(self.etcd.read(self.fenced(vec![read])))?;
+    fn read_fenced(&self, read: RequestOp) -> Result<RangeResponse, EtcdError> {
+        self.range_of(self.fenced(vec![read]))
+    }
+
+    fn range_of(&self, txn: TxnRequest) -> Result<RangeResponse, EtcdError> {
+        let mut outcome = self.runtime.block_on(self.etcd.read(txn))?;
         outcome
             .responses
             .pop()
@@ -80,7 +85,27 @@ impl EtcdStore {
     }
 }
 
+/// Fenced by the term alone, since the writer commits meanwhile.
+impl Reader for EtcdStore {
+    fn read(&self, range: Range<Key>, limit: usize) -> Result<Entries, StoreError> {
+        let read =
+            RequestOp::read(self.keys.data(&range.start), self.keys.data(&range.end), limit.try_into().unwrap_or(0));
+        let txn = TxnRequest { compare: vec![Compare::created_at(self.keys.leader(), self.term)], success: vec![read] };
+        let prefix = self.keys.data(b"").len();
+        Ok(self
+            .range_of(txn)?
+            .kvs
+            .into_iter()
+            .map(|mut entry| (entry.key.split_off(prefix.min(entry.key.len())), entry.value))
+            .collect())
+    }
+}
+
 impl Store for EtcdStore {
+    fn reader(&self) -> Arc<dyn Reader> {
+        Arc::new(self.clone())
+    }
+
     fn capacity(&self) -> Capacity {
         Capacity { bytes: CAPACITY.bytes - CAPACITY.ops * self.keys.prefix.len(), ..CAPACITY }
     }
@@ -89,7 +114,7 @@ impl Store for EtcdStore {
         let (mut start, end, prefix) = (self.keys.data(&range.start), self.keys.data(&range.end), self.keys.data(b""));
         let mut limit = 256;
         loop {
-            let page = self.read(RequestOp::read(start, end.clone(), limit))?;
+            let page = self.read_fenced(RequestOp::read(start, end.clone(), limit))?;
             for entry in &page.kvs {
                 visit(entry.key.strip_prefix(&*prefix).unwrap_or_default(), &entry.value)?;
             }
@@ -118,7 +143,7 @@ impl Store for EtcdStore {
 
     fn confirm(&self) -> Result<(), StoreError> {
         if !Bug::StaleRead.is_planted() {
-            self.read(RequestOp::read(self.keys.last_commit(), Key::new(), 0))?;
+            self.read_fenced(RequestOp::read(self.keys.last_commit(), Key::new(), 0))?;
         }
         Ok(())
     }

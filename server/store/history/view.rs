@@ -1,0 +1,229 @@
+//! History as of one moment, for reading on any thread while the writer goes on.
+//!
+//! The archive is not a snapshot: a trim can take events away during a read. So read first, and then ask the latest
+//! view how far back history reaches.
+
+use std::{sync::Arc, time::SystemTime};
+
+use cidrd::{
+    Change, Event, Filter, Revision,
+    wire::{decode_cidr, strings},
+};
+use prost::Message;
+
+use super::{
+    coverage::Coverage,
+    record::{EventTime, Floor, Gap, PoolHistory, Reach, SegmentLink, Trimmed},
+};
+use crate::{
+    ledger::Refusal,
+    store::{
+        Op, Reader, StoreError, damaged,
+        keys::{self, Generation},
+        record::{self, time, unix_nanos},
+    },
+};
+
+/// A space, and a pool in it.
+pub type PoolKey = (String, String);
+
+#[derive(Clone)]
+pub struct View {
+    pub(super) reader: Arc<dyn Reader>,
+    pub(super) generation: Generation,
+    /// Any revision of the store's epoch.
+    epoch: Revision,
+    pub(super) floor: Arc<Floor>,
+    pub(super) pools: imbl::OrdMap<PoolKey, Arc<Pool>>,
+    pub(super) tail: imbl::Vector<Arc<Event>>,
+}
+
+/// A [`PoolHistory`], with the CIDRs of its reach parsed.
+#[derive(Clone)]
+pub struct Pool {
+    pub record: PoolHistory,
+    pub coverage: Coverage,
+}
+
+impl Pool {
+    pub fn set_reach(&mut self, reach: Reach) -> Result<(), StoreError> {
+        reach
+            .cidrs
+            .iter()
+            .try_for_each(|cidr| decode_cidr(cidr).map(|cidr| self.coverage.add(cidr)))
+            .map_err(damaged)?;
+        self.record.reach = Reach { cidrs: Vec::new(), ..reach };
+        Ok(())
+    }
+
+    pub fn note_trimmed(&mut self, event: &Event) {
+        let reach = &mut self.record.reach;
+        (reach.revision, reach.unix_nanos) =
+            (reach.revision.max(event.revision.number()), reach.unix_nanos.max(unix_nanos(event.time)));
+        for block in event.allocation.iter().flat_map(Change::sides).flat_map(|allocation| &allocation.blocks) {
+            self.coverage.add(block.cidr);
+            let other =
+                block.pool.clone().filter(|pool| *pool != self.record.pool && !reach.other_pools.contains(pool));
+            reach.other_pools.extend(other);
+        }
+    }
+
+    fn reach(&self) -> Reach {
+        Reach { cidrs: strings(self.coverage.cidrs()), ..self.record.reach.clone() }
+    }
+
+    pub fn put(&self, generation: Generation) -> Op {
+        let record = PoolHistory { reach: self.reach(), ..self.record.clone() };
+        Op::Put(generation.pool_history(record.id), record.encode_to_vec())
+    }
+}
+
+/// The events of a segment or a page, each with its length in front.
+pub fn split_events(mut bytes: &[u8]) -> Result<Vec<&[u8]>, StoreError> {
+    let mut events = Vec::new();
+    while !bytes.is_empty() {
+        let length = prost::decode_length_delimiter(bytes).map_err(damaged)?;
+        let whole = length.saturating_add(prost::length_delimiter_len(length));
+        events.push(bytes.split_off(..whole).ok_or_else(|| damaged("an event is cut short"))?);
+    }
+    Ok(events)
+}
+
+impl View {
+    pub(super) fn new(
+        reader: Arc<dyn Reader>,
+        generation: Generation,
+        epoch: Revision,
+        mut floor: Floor,
+        records: Vec<PoolHistory>,
+    ) -> Result<Self, StoreError> {
+        floor.trimmed_revision.get_or_insert(floor.revision);
+        let mut pools = imbl::OrdMap::new();
+        for record in records {
+            let (key, reach) = ((record.space.clone(), record.pool.clone()), record.reach.clone());
+            let mut pool = Pool { record, coverage: Coverage::default() };
+            pool.set_reach(reach)?;
+            pools.insert(key, Arc::new(pool));
+        }
+        Ok(Self { reader, generation, epoch, floor: floor.into(), pools, tail: imbl::Vector::new() })
+    }
+
+    pub fn epoch(&self) -> &str {
+        self.epoch.epoch()
+    }
+
+    /// No event after this one is missing.
+    pub fn trimmed_revision(&self) -> u64 {
+        self.floor.trimmed_revision.unwrap_or_default()
+    }
+
+    /// Nothing is known of the time before this, in any pool.
+    pub fn since_unix_nanos(&self) -> u64 {
+        self.floor.unix_nanos
+    }
+
+    pub fn gaps(&self) -> &[Gap] {
+        &self.floor.gaps
+    }
+
+    pub fn trimmed(&self) -> Vec<Trimmed> {
+        let pools = self.pools.iter().filter(|(_, pool)| pool.record.reach.revision > 0);
+        pools
+            .map(|((space, name), pool)| Trimmed { space: space.clone(), pool: name.clone(), reach: pool.reach() })
+            .collect()
+    }
+
+    /// Every event that passes a filter is there from this time on, and after this revision.
+    pub fn reach(&self, filter: &Filter) -> (SystemTime, u64) {
+        let is_relevant = |pool: &&Pool| {
+            let PoolHistory { pool: name, reach, .. } = &pool.record;
+            filter.pool.as_ref().is_none_or(|wanted| wanted == name || reach.other_pools.contains(wanted))
+                && filter.address.is_none_or(|address| pool.coverage.overlaps(address))
+        };
+        let reaches = self.pools_in(filter.space.as_deref()).filter(is_relevant).map(|pool| &pool.record.reach);
+        let (nanos, revision) = reaches.fold((self.floor.unix_nanos, 0), |(nanos, revision), reach| {
+            (nanos.max(reach.unix_nanos), revision.max(reach.revision))
+        });
+        (time(nanos), revision)
+    }
+
+    /// Whether history can tell who held what passes a filter at a time.
+    pub fn check_time(&self, filter: &Filter, at: SystemTime) -> Result<(), Refusal> {
+        let (oldest, _) = self.reach(filter);
+        let gap = self
+            .gaps()
+            .iter()
+            .map(|gap| time(gap.start_unix_nanos)..time(gap.end_unix_nanos))
+            .find(|gap| gap.contains(&at));
+        match gap {
+            _ if at < oldest => Err(Refusal::HistoryUnavailable { time: at, oldest }),
+            Some(gap) => Err(Refusal::HistoryGap { time: at, backup: gap.start, restore: gap.end }),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn pools_in(&self, space: Option<&str>) -> impl Iterator<Item = &Pool> {
+        let from = self.pools.range((space.unwrap_or_default().to_owned(), String::new())..);
+        from.take_while(move |((found, _), _)| space.is_none_or(|space| space == found)).map(|(_, pool)| &**pool)
+    }
+
+    /// The revision that was current at a time. Where events were trimmed, it may be a later one that differs only by those.
+    pub fn revision_at(&self, at: SystemTime) -> Result<u64, StoreError> {
+        // A scan and not a binary search, since the clock may have been set back.
+        if let Some(event) = self.tail.iter().rfind(|event| event.time <= at) {
+            return Ok(event.revision.number());
+        }
+        let (nanos, archived) = (unix_nanos(at), self.floor.revision);
+        let later =
+            self.generation.batch_time(nanos.saturating_add(1), 0)..self.generation.batch_time(u64::MAX, u64::MAX);
+        let Some((key, _)) = self.reader.read(later, 1)?.pop() else { return Ok(archived) };
+        let mut revision = keys::last_number(&key);
+        for (_, segment) in self.reader.read(self.generation.batch(revision), usize::MAX)? {
+            for encoded in split_events(&segment)? {
+                let event = EventTime::decode_length_delimited(encoded).map_err(damaged)?;
+                if event.unix_nanos > nanos {
+                    revision = revision.min(event.revision.saturating_sub(1));
+                }
+            }
+        }
+        Ok(revision.min(archived))
+    }
+
+    /// The next events after a revision, in order, and the revision up to which that is all of them. Events that do not
+    /// have the text `hint` may be left out, which saves decoding them.
+    pub fn events_after(&self, revision: u64, hint: &str) -> Result<(Vec<Arc<Event>>, u64), StoreError> {
+        let archived = self.floor.revision;
+        let later = self.generation.batch(revision.saturating_add(1)).start..self.generation.batch(archived).end;
+        let first = if revision < archived { self.reader.read(later, 1)?.pop() } else { None };
+        let Some(batch) = first.map(|(key, _)| keys::first_number(&key)) else {
+            let skipped = usize::try_from(revision.saturating_sub(archived)).unwrap_or(usize::MAX);
+            let events: Vec<_> = self.tail.iter().skip(skipped).take(1024).cloned().collect();
+            let last = events.last().map_or(revision.max(archived), |last| last.revision.number());
+            return Ok((events, last));
+        };
+        let has_hint =
+            |encoded: &&[u8]| hint.is_empty() || encoded.windows(hint.len()).any(|part| part == hint.as_bytes());
+        let mut events = Vec::new();
+        for (_, segment) in self.reader.read(self.generation.batch(batch), usize::MAX)? {
+            for encoded in split_events(&segment)?.into_iter().filter(has_hint) {
+                events.extend(Some(self.decode(encoded)?).filter(|event| event.revision.number() > revision));
+            }
+        }
+        events.sort_by_key(|event| event.revision.number());
+        Ok((events, batch))
+    }
+
+    /// Empty if it was trimmed away.
+    pub(super) fn read_segment(&self, link: &SegmentLink) -> Result<Vec<u8>, StoreError> {
+        let key = |first| self.generation.segment(link.batch, link.pool_id, first);
+        Ok(self.reader.read(key(link.first_revision)..key(link.first_revision + 1), 1)?.pop().unwrap_or_default().1)
+    }
+
+    pub(in crate::store) fn decode(&self, encoded: &[u8]) -> Result<Arc<Event>, StoreError> {
+        Ok(record::Event::decode_length_delimited(encoded)
+            .map_err(damaged)?
+            .restore(&self.epoch)
+            .map_err(damaged)?
+            .into())
+    }
+}
