@@ -3,6 +3,7 @@
 mod calls;
 mod chart;
 mod cni;
+mod history;
 mod on_etcd;
 mod race;
 mod report;
@@ -20,8 +21,19 @@ mod store {
 use report::Report;
 
 const RUNS: usize = 5;
-const PARTS: [&str; 10] =
-    ["race", "real-nodes", "as-shipped", "allocate", "full-pool", "etcd", "failover", "cni", "million", "churn"];
+const PARTS: [&str; 11] = [
+    "race",
+    "real-nodes",
+    "as-shipped",
+    "allocate",
+    "full-pool",
+    "etcd",
+    "failover",
+    "cni",
+    "million",
+    "history",
+    "churn",
+];
 
 #[tokio::main]
 async fn main() {
@@ -39,6 +51,7 @@ async fn main() {
             "failover" => on_etcd::failover(&mut report).await,
             "cni" => cni::add(&mut report).await,
             "million" => scale::million(&mut report).await,
+            "history" => history::ten_million(&mut report).await,
             _ => scale::churn(&mut report).await,
         }
     }

@@ -27,7 +27,7 @@ async fn filled(owners: u64) -> (Server, u64) {
     (server, numbers.start)
 }
 
-fn disk_mebibytes(server: &Server) -> f64 {
+pub fn disk_mebibytes(server: &Server) -> f64 {
     run(words("du", "-sk").arg(&server.data_dir), "").ok().split('\t').next().unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
