@@ -7,6 +7,9 @@ use crate::support::{Server, run, words};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 
+/// Of its 14 changes, two were trimmed from the pools that had the most.
+const FIXTURE_REVISIONS: [u64; 12] = [2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14];
+
 async fn fill(server: &Server, owners: std::ops::Range<usize>) {
     let client = server.client();
     let allocate =
@@ -32,6 +35,17 @@ async fn assert_is_the_fixture(server: &Server) {
     assert_eq!(server.held_by("next").await, "10.32.32.0/24");
 }
 
+async fn assert_has_what_format_2_adds(server: &Server) {
+    let client = server.client();
+    let history = client.list_history(&Filter::all_spaces(), None, None).await.unwrap().events;
+    assert_eq!(Vec::from_iter(history[..12].iter().map(|event| event.revision.number())), FIXTURE_REVISIONS);
+    assert_eq!(client.get_pool("later", "hosts").await.unwrap().unwrap().spec.description, "the \"lab\"");
+    let granted = history.iter().find(|event| event.revision.number() == 11).unwrap();
+    let holder = &client.lookup("later", crate::support::cidr("10.9.0.1"), Some(granted.time)).await.unwrap().items[0];
+    assert_eq!((&*holder.owner, &*holder.description), ("first", "größe"));
+    assert_eq!(history[11].allocation.as_ref().unwrap().subject().expiry.unwrap().ttl.as_secs(), 3650 * 86_400);
+}
+
 #[tokio::test]
 async fn the_store_and_the_backup_of_every_format_open_whole() {
     let folder = tempfile::tempdir().unwrap();
@@ -40,10 +54,19 @@ async fn the_store_and_the_backup_of_every_format_open_whole() {
     assert_eq!(server.ctl("history -A -o json").json()["events"].as_array().unwrap().len(), 9);
     assert_is_the_fixture(&server).await;
 
+    let folder = tempfile::tempdir().unwrap();
+    run(words("tar", &format!("-xzf {FIXTURES}/store-v2.tar.gz -C")).arg(folder.path()), "").ok();
+    let server = Server::start_in(Some(folder.path()), "--history-max-age 1000y").await;
+    assert_has_what_format_2_adds(&server).await;
+    assert_is_the_fixture(&server).await;
+
     for version in 1..=2 {
-        let mut server = Server::start("").await;
+        let mut server = Server::start("--history-max-age 1000y").await;
         server.ctl(&format!("import {FIXTURES}/backup-v{version}.jsonl")).ok();
         server.restart().await;
+        if version == 2 {
+            assert_has_what_format_2_adds(&server).await;
+        }
         assert_is_the_fixture(&server).await;
     }
 }

@@ -74,7 +74,8 @@ impl Space {
     }
 
     pub fn expiring_before(&self, time: SystemTime) -> usize {
-        self.expiries.range(..(time, "".into())).count()
+        let due = self.expiries.range(..(time, "".into())).filter_map(|(_, owner)| self.allocations.get(owner));
+        due.filter(|held| !self.is_paused(held)).count()
     }
 
     /// Whether one of its blocks is in a paused pool.
