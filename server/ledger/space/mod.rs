@@ -1,6 +1,8 @@
 //! One routing domain: its facts, what is derived from them, and the questions that they answer.
 
 mod changes;
+#[cfg(test)]
+mod state;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},

@@ -1,18 +1,54 @@
 //! The rules, written as plainly as they can be: every question is answered by trying every block.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::SystemTime};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
-use cidrd::{AllocateRequest, BlockRequest, Cidr, Count, Family, PoolKind, PoolSpec, Strategy, Usage};
+use cidrd::{AllocateRequest, BlockRequest, Cidr, Count, Expiry, Family, Labels, PoolKind, PoolSpec, Strategy, Usage};
 
 #[derive(Clone, Default)]
 pub struct Model {
     pub pools: BTreeMap<String, PoolSpec>,
     pub held: BTreeMap<String, Vec<Cidr>>,
+    /// For each owner in `held`.
+    pub details: BTreeMap<String, Details>,
     pub cursors: BTreeMap<(String, Family), Cidr>,
     pub revision: u64,
     cooling: BTreeMap<Cidr, (String, SystemTime)>,
     /// What an owner held last, and the revision of its release.
     departed: BTreeMap<String, (Vec<Cidr>, u64)>,
+}
+
+/// What an allocation has beside its blocks.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Details {
+    pub uid: Option<String>,
+    pub labels: Labels,
+    pub description: String,
+    pub expiry: Option<Expiry>,
+}
+
+pub fn expiry(ttl: Option<Duration>, now: SystemTime) -> Option<Expiry> {
+    ttl.map(|ttl| Expiry::new(ttl, now + ttl))
+}
+
+impl Details {
+    /// After an Allocate or an Adopt. What the request leaves out stays, but a new uid inherits no expiry.
+    pub fn claimed(&self, uid: &Option<String>, description: &str, ttl: Option<Duration>, now: SystemTime) -> Self {
+        let is_new_uid = uid.is_some() && *uid != self.uid;
+        Self {
+            uid: uid.clone().or(self.uid.clone()),
+            labels: self.labels.clone(),
+            description: if description.is_empty() { &self.description } else { description }.to_owned(),
+            expiry: expiry(ttl, now).or(self.expiry.filter(|_| !is_new_uid)),
+        }
+    }
+
+    pub fn has_another_uid(&self, uid: &Option<String>) -> bool {
+        uid.is_some() && self.uid.is_some() && *uid != self.uid
+    }
 }
 
 /// Every block of a size in a pool's ranges, in order.
@@ -33,10 +69,50 @@ impl Model {
         self.departed.retain(|_, (_, released)| *released + events_kept as u64 > self.revision);
     }
 
-    pub fn set_pool(&mut self, name: &str, spec: Option<PoolSpec>) {
+    /// Releases up to `most` of those that are due, soonest first, and returns them.
+    pub fn expire(&mut self, now: SystemTime, most: usize) -> Vec<String> {
+        let mut due = self.due(now);
+        due.retain(|owner| !self.is_paused(owner));
+        due.truncate(most);
+        for owner in &due {
+            self.set_blocks(owner, None, now);
+            self.revision += 1;
+        }
+        due
+    }
+
+    /// Soonest first, paused or not.
+    pub fn due(&self, now: SystemTime) -> Vec<String> {
+        let mut times = Vec::from_iter(self.details.iter().filter_map(|(owner, it)| Some((it.expiry?.time, owner))));
+        times.sort();
+        times.into_iter().filter(|&(time, _)| time <= now).map(|(_, owner)| owner.clone()).collect()
+    }
+
+    pub fn is_paused(&self, owner: &str) -> bool {
+        self.held[owner].iter().filter_map(|&cidr| self.home_of(cidr)).any(|pool| self.pools[pool].paused)
+    }
+
+    /// Returns how many expiries it put off, by ending their pause.
+    pub fn set_pool(&mut self, name: &str, spec: Option<PoolSpec>, now: SystemTime) -> usize {
+        let mut resumed = Vec::from_iter(self.held.keys().filter(|owner| self.is_paused(owner)).cloned());
         self.cursors.retain(|(pool, _), _| pool != name || spec.is_some());
         self.pools.remove(name);
         self.pools.extend(spec.map(|spec| (name.to_owned(), spec)));
+        resumed.retain(|owner| !self.is_paused(owner) && self.details[owner].expiry.is_some());
+        for owner in &resumed {
+            let expiry = self.details.get_mut(owner).unwrap().expiry.as_mut().unwrap();
+            expiry.time = now + expiry.ttl;
+        }
+        resumed.len()
+    }
+
+    /// From an owner that holds something to one that does not. No cooldown starts.
+    pub fn transfer(&mut self, owner: &str, new_owner: &str, uid: Option<String>, expiry: Option<Expiry>) {
+        let (blocks, details) = (self.held.remove(owner).unwrap(), self.details.remove(owner).unwrap());
+        self.cooling.retain(|cidr, _| !blocks.contains(cidr));
+        self.departed.insert(owner.to_owned(), (blocks.clone(), self.revision + 1));
+        self.held.insert(new_owner.to_owned(), blocks);
+        self.details.insert(new_owner.to_owned(), Details { uid, expiry, ..details });
     }
 
     pub fn set_blocks(&mut self, owner: &str, blocks: Option<Vec<Cidr>>, now: SystemTime) {
@@ -47,6 +123,7 @@ impl Model {
             }
         }
         self.cooling.retain(|cidr, _| !after.contains(cidr) || before.iter().flatten().any(|kept| kept == cidr));
+        self.details.retain(|holder, _| holder != owner || blocks.is_some());
         match blocks {
             Some(blocks) => drop(self.held.insert(owner.to_owned(), blocks)),
             None => self.departed.extend(before.map(|before| (owner.to_owned(), (before, self.revision + 1)))),
