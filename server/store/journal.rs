@@ -4,6 +4,9 @@
 //! commit decides. Without it, the next start throws the pieces away. With it, the next start applies them, which
 //! does no harm where they were applied already. Nothing is served in between, so nobody sees a part.
 
+#[cfg(test)]
+mod tests;
+
 use std::{mem, ops::Range};
 
 use prost::Message;
