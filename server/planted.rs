@@ -7,6 +7,10 @@ pub enum Bug {
     SkippedSync,
     EarlyReply,
     WatchGap,
+    SplitTransaction,
+    MissingUndo,
+    CopiedTransfer,
+    StaleExpiry,
     #[cfg(feature = "etcd")]
     MissingFence,
     #[cfg(feature = "etcd")]

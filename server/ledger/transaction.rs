@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, time::SystemTime};
 
 use super::{Ledger, Log, log::Displaced};
+use crate::planted::Bug;
 
 /// How the ledger was when a transaction began. Each space that it touches keeps its own undo log.
 pub struct Checkpoint {
@@ -32,9 +33,12 @@ impl Ledger {
             released_owners: Vec::new(),
         });
         let outcome = commands(self);
-        let is_undone = mode == Mode::DryRun || (mode == Mode::Atomic && outcome.is_err());
-        let writes: Vec<_> = self.writes.drain(first_write..).flatten().collect();
-        if !is_undone && !writes.is_empty() {
+        let is_undone =
+            mode == Mode::DryRun || (mode == Mode::Atomic && outcome.is_err() && !Bug::MissingUndo.is_planted());
+        if is_undone {
+            self.writes.truncate(first_write);
+        } else if self.writes.len() > first_write + 1 && !Bug::SplitTransaction.is_planted() {
+            let writes = self.writes.drain(first_write..).flatten().collect();
             self.writes.push(writes);
         }
         let Some(checkpoint) = self.checkpoint.take() else { return outcome };

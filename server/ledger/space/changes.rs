@@ -11,7 +11,10 @@ use std::{
 use cidrd::{Allocation, Block, Cidr, Family, Pool, PoolField, Span};
 
 use super::Space;
-use crate::ledger::{CoolingBlock, Cursor, Write, cooling::CoolingEntry, pool_state::PoolState};
+use crate::{
+    ledger::{CoolingBlock, Cursor, Write, cooling::CoolingEntry, pool_state::PoolState},
+    planted::Bug,
+};
 
 /// One fact as it was before a change.
 pub enum Undo {
@@ -207,7 +210,9 @@ impl Space {
         };
         if let Some(before) = &before {
             before.cidrs().for_each(|cidr| self.held.remove(cidr, owner.clone()));
-            before.expiry.iter().for_each(|expiry| _ = self.expiries.remove(&(expiry.time, owner.clone())));
+            if let Some(expiry) = before.expiry.filter(|_| !Bug::StaleExpiry.is_planted()) {
+                self.expiries.remove(&(expiry.time, owner.clone()));
+            }
         }
         if let Some(after) = &after {
             after.cidrs().for_each(|cidr| self.held.insert(cidr, owner.clone()));

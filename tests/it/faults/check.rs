@@ -2,190 +2,53 @@
 //!
 //! The watches propose an order of changes, which spares a search. Nothing in it is trusted: the model must
 //! allow each change, a call must have caused it, and each answer must be true at some revision that lies
-//! between all that was known before the call began and all that was asked after it ended.
+//! between all that was known before the call began and all that was asked after it ended. A revision within a
+//! transaction never counts.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{
+    history::{Answer, Call, Change, Delivery, History, Moment, Question},
+    model::{Breach, Model, Verdict, ensure},
 };
 
-use cidrd::Cidr;
-
-use super::history::{Answer, Call, Change, Grant, History, Moment, Question};
-
-/// The owners that compete for a pool with room for only so many.
-pub const CONTENDERS: &str = "hot/";
-pub const ROOM: usize = 16;
-/// The owners whose blocks each Adopt replaces.
-pub const MOVERS: &str = "moving/";
-
-/// Outside every pool, and no other call's.
-pub fn blocks_adopted_by(call: Moment) -> [Cidr; 2] {
-    let ipv4 = Ipv4Addr::from_bits(0x8000_0000 + u32::try_from(call).unwrap());
-    [IpAddr::from(ipv4).into(), IpAddr::from(Ipv6Addr::from_bits((0xfd03 << 112) + u128::from(call))).into()]
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Breach {
-    WatchGap,
-    /// The store went back, or two watches saw different changes at one revision.
-    Fork,
-    TwoOwners,
-    HalfGrant,
-    /// A change that the model forbids, or that no call can have caused.
-    Unexplained,
-    /// An acknowledged change that did not last.
-    Lost,
-    /// An answer that was never true while its call was open.
-    Stale,
-    /// A server ended, or refused a call, with no cause.
-    Failure,
-}
-
-pub type Verdict<T = ()> = Result<T, (Breach, String)>;
-
-fn ensure(holds: bool, breach: Breach, what: &impl std::fmt::Debug) -> Verdict {
-    if holds { Ok(()) } else { Err((breach, format!("{what:?}"))) }
-}
-
-/// The state at every revision.
-#[derive(Default)]
-struct Model<'a> {
-    log: Vec<&'a Change>,
-    /// What each owner held from each revision on.
-    holdings: BTreeMap<&'a str, BTreeMap<u64, Option<&'a Grant>>>,
-    /// By revision.
-    contenders_served: Vec<usize>,
-}
-
-impl<'a> Model<'a> {
-    fn replay(log: Vec<&'a Change>) -> Verdict<Self> {
-        let (mut model, mut taken, mut served) =
-            (Self { contenders_served: vec![0], ..Self::default() }, BTreeMap::new(), 0);
-        for (&change, revision) in log.iter().zip(1..) {
-            match change {
-                Change::Granted(grant) => {
-                    ensure(
-                        matches!(grant.blocks[..], [a, b] if a.address().is_ipv4() && b.address().is_ipv6()),
-                        Breach::HalfGrant,
-                        change,
-                    )?;
-                    let is_allowed = if grant.owner.starts_with(MOVERS) {
-                        grant.blocks == blocks_adopted_by(grant.call)
-                    } else {
-                        model.held(&grant.owner, revision).is_none()
-                    };
-                    ensure(grant.revision == revision && is_allowed, Breach::Unexplained, change)?;
-                    for block in &grant.blocks {
-                        let before = taken.range(..=block.last_address()).next_back();
-                        ensure(before.is_none_or(|(_, last)| *last < block.address()), Breach::TwoOwners, change)?;
-                        taken.insert(block.address(), block.last_address());
-                    }
-                    served += usize::from(grant.owner.starts_with(CONTENDERS));
-                    model.holdings.entry(&grant.owner).or_default().insert(revision, Some(grant));
-                }
-                Change::Freed(grant) => {
-                    ensure(model.held(&grant.owner, revision) == Some(grant), Breach::Unexplained, change)?;
-                    for block in &grant.blocks {
-                        taken.remove(&block.address());
-                    }
-                    served -= usize::from(grant.owner.starts_with(CONTENDERS));
-                    model.holdings.entry(&grant.owner).or_default().insert(revision, None);
-                }
-                Change::Pool { .. } => {}
-            }
-            model.contenders_served.push(served);
-        }
-        Ok(Self { log, ..model })
-    }
-
-    fn held(&self, owner: &str, revision: u64) -> Option<&'a Grant> {
-        *self.holdings.get(owner)?.range(..=revision).next_back()?.1
-    }
-
-    fn has(&self, grant: &Grant) -> bool {
-        self.held(&grant.owner, grant.revision) == Some(grant)
-    }
-
-    fn end_of(&self, grant: &Grant) -> Option<u64> {
-        self.holdings.get(&*grant.owner)?.range(grant.revision + 1..).next().map(|(&revision, _)| revision)
-    }
-
-    /// Whether a call that changed nothing would be answered so at a revision.
-    fn would_answer(&self, Call { question, answer, .. }: &Call, at: u64) -> bool {
-        use {Answer::*, Question::*};
-        match (question, answer) {
-            (Allocate { owner } | Get { owner }, Held(grant)) => self.held(owner, at) == Some(grant),
-            (Release { owner, revision: Some(given) }, Held(grant)) => {
-                *given != grant.revision && self.held(owner, at) == Some(grant)
-            }
-            (Release { owner, .. } | Get { owner }, NotHeld) => self.held(owner, at).is_none(),
-            (Allocate { owner }, PoolFull) => {
-                self.held(owner, at).is_none() && self.contenders_served[at as usize] == ROOM
-            }
-            (List { prefix }, Listed { revision, grants }) => {
-                let owners =
-                    self.holdings.range(*prefix..).map(|(owner, _)| owner).take_while(|it| it.starts_with(prefix));
-                *revision == at && owners.filter_map(|owner| self.held(owner, at)).eq(grants)
-            }
-            _ => false,
-        }
-    }
-
-    /// The revision of the change that a call's answer says it made.
-    fn acknowledged(&self, call: &Call) -> Verdict<Option<u64>> {
-        let (lasted, revision) = match (&call.question, &call.answer) {
-            (_, Answer::Unexpected(_)) => return Err((Breach::Failure, format!("{call:?}"))),
-            (Question::Release { owner, revision }, Answer::Freed(grant)) => {
-                ensure(
-                    *owner == grant.owner && revision.is_none_or(|it| it == grant.revision),
-                    Breach::Unexplained,
-                    call,
-                )?;
-                (self.has(grant) && self.end_of(grant).is_some(), self.end_of(grant))
-            }
-            (_, Answer::Held(grant)) => (self.has(grant), Some(grant.revision).filter(|_| grant.call == call.began)),
-            (_, &Answer::PoolUpdated { revision }) => {
-                (self.log.get(revision as usize - 1) == Some(&&Change::Pool { call: Some(call.began) }), Some(revision))
-            }
-            _ => (true, None),
-        };
-        ensure(lasted, Breach::Lost, call).map(|()| revision)
-    }
-}
-
 /// The changes that the watches agree on.
-fn log_of(history: &History) -> Verdict<Vec<&Change>> {
+fn log_of(history: &History) -> Verdict<Vec<&Delivery>> {
     let mut log = Vec::new();
     for watch in &history.watches {
         for (at, seen) in watch.deliveries.iter().enumerate() {
             ensure(seen.revision == at as u64 + 1, Breach::WatchGap, seen)?;
             if at == log.len() {
-                log.push(&seen.change);
+                log.push(seen);
             }
-            ensure(*log[at] == seen.change, Breach::Fork, seen)?;
+            ensure((&log[at].change, log[at].time) == (&seen.change, seen.time), Breach::Fork, seen)?;
         }
         ensure(watch.failure.is_none(), Breach::Fork, &watch.failure)?;
     }
+    // The run may have ended between two messages of a watch.
+    log.pop_if(|seen| matches!(seen.change, Change::HandedOver { .. }));
     Ok(log)
 }
 
 pub fn check(history: &History) -> Verdict {
-    let model = Model::replay(log_of(history)?)?;
+    let model = Model::replay(&log_of(history)?)?;
     let mut calls: Vec<_> = history.calls.iter().collect();
     calls.sort_by_key(|call| call.began);
-    let made = calls.iter().map(|call| model.acknowledged(call)).collect::<Verdict<Vec<_>>>()?;
+    let applied = calls.iter().map(|call| model.applied(call)).collect::<Verdict<Vec<_>>>()?;
+    let made = calls.iter().zip(&applied).map(|(call, applied)| model.acknowledged(call, applied.as_ref()));
+    let made = made.collect::<Verdict<Vec<_>>>()?;
+    let within: HashSet<u64> = applied.iter().flatten().flat_map(|it| it.start + 1..it.end).collect();
 
     // For each call: the last revision before any change that it, or a later call, made.
     let mut ceilings = vec![model.log.len() as u64; calls.len() + 1];
     for at in (0..calls.len()).rev() {
-        ceilings[at] = ceilings[at + 1].min(made[at].map_or(u64::MAX, |revision| revision - 1));
+        ceilings[at] = ceilings[at + 1].min(made[at].map_or(u64::MAX, |(first, _)| first - 1));
     }
     // When each revision became known to a client. Taking the lowest that fits an answer leaves the most room for others.
     let deliveries = history.watches.iter().flat_map(|watch| &watch.deliveries);
     let mut news: BTreeMap<Moment, u64> = deliveries.map(|seen| (seen.at, seen.revision)).collect();
     let (mut floor, mut explained, mut in_doubt) = (0, HashSet::new(), Vec::new());
-    for (&call, made) in calls.iter().zip(made) {
+    for ((&call, made), applied) in calls.iter().zip(made).zip(applied) {
         while let Some(entry) = news.first_entry().filter(|entry| *entry.key() < call.began) {
             floor = entry.remove().max(floor);
         }
@@ -194,10 +57,13 @@ pub fn check(history: &History) -> Verdict {
             (_, Answer::NotApplied) => continue,
             (_, Answer::Unknown) => {
                 in_doubt.push((call, floor));
+                explained.extend(applied.iter().filter(|it| floor <= it.start).flat_map(|it| it.start + 1..=it.end));
                 continue;
             }
-            (Some(revision), _) => Some(revision).filter(|&it| floor < it && it <= ceiling && explained.insert(it)),
-            (None, _) => (floor..=ceiling).find(|&at| model.would_answer(call, at)),
+            (Some((first, last)), _) => {
+                (floor < first && last <= ceiling && (first..=last).all(|it| explained.insert(it))).then_some(last)
+            }
+            (None, _) => (floor..=ceiling).find(|at| !within.contains(at) && model.would_answer(call, *at)),
         };
         news.insert(
             call.ended,
@@ -219,12 +85,14 @@ fn explain_the_rest(model: &Model, explained: &HashSet<u64>, in_doubt: Vec<(&Cal
     releases.values_mut().for_each(|floors| floors.reverse());
     for (change, revision) in model.log.iter().zip(1..).filter(|(_, revision)| !explained.contains(revision)) {
         let has_cause = match change {
-            Change::Pool { call: None } => true,
+            Change::Pool { call: None } | Change::Expired(_) => true,
+            Change::Renewed(_) | Change::HandedOver { .. } | Change::Received { .. } => false,
             Change::Pool { call: Some(call) } => {
                 matches!(by_name.remove(call), Some((Question::UpdatePool, floor)) if floor < revision)
             }
             Change::Granted(grant) => {
-                matches!(by_name.remove(&grant.call), Some((Question::Allocate { owner } | Question::Adopt { owner }, floor)) if *owner == grant.owner && floor < revision)
+                grant.expiry.is_none()
+                    && matches!(by_name.remove(&grant.call), Some((Question::Allocate { owner } | Question::Adopt { owner }, floor)) if *owner == grant.owner && floor < revision)
             }
             Change::Freed(grant) => [Some(grant.revision), None].into_iter().any(|precondition| {
                 releases
@@ -238,43 +106,118 @@ fn explain_the_rest(model: &Model, explained: &HashSet<u64>, in_doubt: Vec<(&Cal
     Ok(())
 }
 
-#[test]
-fn each_kind_of_breach_is_told_from_a_sound_history() {
-    use super::history::{Delivery, Watch};
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use cidrd::Expiry;
+
+    use super::{
+        super::history::{Grant, Refusal, Step, Watch},
+        *,
+    };
     use crate::support::cidr;
 
-    let grant = |owner: &str, blocks: &str, revision, call| Grant {
-        owner: owner.into(),
-        blocks: blocks.split(',').map(cidr).collect(),
-        revision,
-        call,
-    };
-    let (a, b) = (grant("a", "10.0.0.0/24,fd00::/64", 1, 10), grant("b", "10.0.0.0/24,fd00::/64", 3, 30));
-    let call = |began, question, answer| Call { began, ended: began + 1, question, answer };
-    let calls = vec![
-        call(10, Question::Allocate { owner: "a".into() }, Answer::Held(a.clone())),
-        call(20, Question::Release { owner: "a".into(), revision: None }, Answer::Unknown),
-        call(30, Question::Allocate { owner: "b".into() }, Answer::Held(b.clone())),
-        call(40, Question::Get { owner: "a".into() }, Answer::NotHeld),
-    ];
-    let changes = [Change::Granted(a.clone()), Change::Freed(a.clone()), Change::Granted(b)];
-    let deliveries =
-        changes.into_iter().zip(1..).map(|(change, revision)| Delivery { at: 50 + revision, revision, change });
-    let sound = History { calls, watches: vec![Watch { deliveries: deliveries.collect(), failure: None }] };
-    let breach_after = |tamper: &dyn Fn(&mut Vec<Call>, &mut Vec<Delivery>)| {
-        let mut history = sound.clone();
-        tamper(&mut history.calls, &mut history.watches[0].deliveries);
-        check(&history).err().map(|(breach, _)| breach)
-    };
-    assert_eq!(breach_after(&|_, _| {}), None);
-    assert_eq!(breach_after(&|_, log| drop(log.remove(1))), Some(Breach::WatchGap));
-    assert_eq!(breach_after(&|_, log| drop(log.pop())), Some(Breach::Lost));
-    assert_eq!(breach_after(&|_, log| log[1].change = Change::Pool { call: None }), Some(Breach::TwoOwners));
-    assert_eq!(
-        breach_after(&|_, log| log[2].change = Change::Granted(grant("b", "10.0.0.0/24", 3, 30))),
-        Some(Breach::HalfGrant)
-    );
-    assert_eq!(breach_after(&|calls, _| calls[1].answer = Answer::NotApplied), Some(Breach::Unexplained));
-    assert_eq!(breach_after(&|calls, _| calls[1].began = 35), Some(Breach::Unexplained));
-    assert_eq!(breach_after(&|calls, _| calls[3].answer = Answer::Held(a.clone())), Some(Breach::Stale));
+    fn grant(owner: &str, blocks: &str, revision: u64, call: Moment) -> Grant {
+        let blocks = blocks.split(',').map(cidr).collect();
+        Grant { owner: owner.into(), blocks, revision, call, transfer: None, expiry: None }
+    }
+
+    fn call(began: Moment, question: Question, answer: Answer) -> Call {
+        Call { began, ended: began + 1, question, answer }
+    }
+
+    fn second(number: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(number)
+    }
+
+    type Tamper<'a> = &'a dyn Fn(&mut Vec<Call>, &mut Vec<Delivery>);
+
+    /// Judges a history after a change to it.
+    fn judge(calls: Vec<Call>, changes: Vec<(u64, Change)>) -> impl Fn(Tamper) -> Option<Breach> {
+        let deliver = |((time, change), revision)| Delivery { at: 90 + revision, revision, time: second(time), change };
+        let deliveries = changes.into_iter().zip(1..).map(deliver).collect();
+        let sound = History { calls, watches: vec![Watch { deliveries, failure: None }] };
+        move |tamper| {
+            let mut history = sound.clone();
+            tamper(&mut history.calls, &mut history.watches[0].deliveries);
+            check(&history).err().map(|(breach, _)| breach)
+        }
+    }
+
+    #[test]
+    fn breaches_in_transactions_transfers_and_expiry_are_told_from_a_sound_history() {
+        let (ttl, owner) = (Duration::from_secs(5), String::from);
+        let marker = grant("moving/0", "128.0.0.10/32,fd03::a/128", 1, 10);
+        let a = grant("hot/a", "10.0.0.0/24,fd00::/64", 2, 10);
+        let expiry = Some(Expiry::new(ttl, second(5)));
+        let b = Grant { owner: owner("hot/b"), revision: 4, transfer: Some(10), expiry, ..a.clone() };
+        let transfer = Step::Transfer { owner: owner("hot/a"), new_owner: owner("hot/b"), ttl: Some(ttl) };
+        let steps = vec![
+            Step::Adopt { owner: owner("moving/0") },
+            Step::Allocate { owner: owner("hot/a"), ttl: None },
+            transfer.clone(),
+        ];
+        let transact = |steps| Question::Transact { steps, is_dry_run: false };
+        let calls = vec![
+            call(10, transact(steps), Answer::Unknown),
+            call(20, Question::Get { owner: owner("hot/a") }, Answer::NotHeld),
+            call(30, transact(vec![transfer]), Answer::Refused { step: 0, why: Refusal::NotHeld }),
+        ];
+        let breach_after = judge(
+            calls,
+            vec![
+                (0, Change::Granted(marker.clone())),
+                (0, Change::Granted(a.clone())),
+                (0, Change::HandedOver { grant: a.clone(), to: owner("hot/b") }),
+                (0, Change::Received { grant: b.clone(), from: owner("hot/a") }),
+                (5, Change::Expired(b.clone())),
+            ],
+        );
+        let done = |last: &Grant| Answer::Done(vec![Some(marker.clone()), Some(a.clone()), Some(last.clone())]);
+        let cut_after = |log: &mut Vec<Delivery>, kept: usize| {
+            log[kept..].iter_mut().for_each(|seen| seen.change = Change::Pool { call: None });
+        };
+        let refused = |why| Answer::Refused { step: 0, why };
+        assert_eq!(breach_after(&|_, _| {}), None);
+        assert_eq!(breach_after(&|calls, _| calls[0].answer = done(&b)), None);
+        assert_eq!(breach_after(&|calls, _| calls[0].answer = done(&a)), Some(Breach::Lost));
+        assert_eq!(breach_after(&|_, log| cut_after(log, 0)), None);
+        for kept in 1..4 {
+            assert_eq!(breach_after(&|_, log| cut_after(log, kept)), Some(Breach::Partial));
+        }
+        assert_eq!(breach_after(&|calls, _| calls[0].answer = refused(Refusal::PoolFull)), Some(Breach::Unexplained));
+        // Only true in the middle of the transaction.
+        assert_eq!(breach_after(&|calls, _| calls[1].answer = Answer::Held(a.clone())), Some(Breach::Stale));
+        assert_eq!(breach_after(&|calls, _| calls[2].answer = refused(Refusal::NewOwnerHolds)), Some(Breach::Stale));
+        assert_eq!(breach_after(&|_, log| log[4].time = second(4)), Some(Breach::EarlyExpiry));
+        assert_eq!(
+            breach_after(&|_, log| (log[4].time, log[4].change) = (second(8), Change::Freed(b.clone()))),
+            Some(Breach::LateExpiry)
+        );
+    }
+
+    #[test]
+    fn each_kind_of_breach_is_told_from_a_sound_history() {
+        let (a, b) = (grant("a", "10.0.0.0/24,fd00::/64", 1, 10), grant("b", "10.0.0.0/24,fd00::/64", 3, 30));
+        let calls = vec![
+            call(10, Question::Allocate { owner: "a".into() }, Answer::Held(a.clone())),
+            call(20, Question::Release { owner: "a".into(), revision: None }, Answer::Unknown),
+            call(30, Question::Allocate { owner: "b".into() }, Answer::Held(b.clone())),
+            call(40, Question::Get { owner: "a".into() }, Answer::NotHeld),
+        ];
+        let changes = [Change::Granted(a.clone()), Change::Freed(a.clone()), Change::Granted(b)];
+        let breach_after = judge(calls, changes.map(|change| (0, change)).into());
+        assert_eq!(breach_after(&|_, _| {}), None);
+        assert_eq!(breach_after(&|_, log| drop(log.remove(1))), Some(Breach::WatchGap));
+        assert_eq!(breach_after(&|_, log| drop(log.pop())), Some(Breach::Lost));
+        assert_eq!(breach_after(&|_, log| log[1].change = Change::Pool { call: None }), Some(Breach::TwoOwners));
+        assert_eq!(
+            breach_after(&|_, log| log[2].change = Change::Granted(grant("b", "10.0.0.0/24", 3, 30))),
+            Some(Breach::HalfGrant)
+        );
+        assert_eq!(breach_after(&|calls, _| calls[1].answer = Answer::NotApplied), Some(Breach::Unexplained));
+        assert_eq!(breach_after(&|calls, _| calls[1].began = 35), Some(Breach::Unexplained));
+        assert_eq!(breach_after(&|calls, _| calls[3].answer = Answer::Held(a.clone())), Some(Breach::Stale));
+    }
 }

@@ -1,6 +1,8 @@
 //! What clients asked, and what they were told.
 
-use cidrd::Cidr;
+use std::time::{Duration, SystemTime};
+
+use cidrd::{Cidr, Expiry};
 
 /// A place in the one order of everything that the clients did and saw.
 pub type Moment = u64;
@@ -10,18 +12,54 @@ pub struct Grant {
     pub owner: String,
     pub blocks: Vec<Cidr>,
     pub revision: u64,
-    /// The call that made it, from a label.
+    /// The call that made or last renewed it, from a label.
     pub call: Moment,
+    /// The call that transferred it, from its uid.
+    pub transfer: Option<Moment>,
+    pub expiry: Option<Expiry>,
+}
+
+/// An operation in a transaction.
+#[derive(Debug, Clone)]
+pub enum Step {
+    Allocate { owner: String, ttl: Option<Duration> },
+    Adopt { owner: String },
+    Release { owner: String },
+    Renew { owner: String, ttl: Option<Duration> },
+    Transfer { owner: String, new_owner: String, ttl: Option<Duration> },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Refusal {
+    PoolFull,
+    NotHeld,
+    NewOwnerHolds,
 }
 
 #[derive(Debug, Clone)]
 pub enum Question {
-    Allocate { owner: String },
-    Adopt { owner: String },
-    Release { owner: String, revision: Option<u64> },
-    Get { owner: String },
-    List { prefix: &'static str },
+    Allocate {
+        owner: String,
+    },
+    Adopt {
+        owner: String,
+    },
+    Release {
+        owner: String,
+        revision: Option<u64>,
+    },
+    Get {
+        owner: String,
+    },
+    List {
+        prefix: &'static str,
+    },
     UpdatePool,
+    /// The first step is an Adopt, a Renew or a Transfer, whose change names the call. That shows where it begins.
+    Transact {
+        steps: Vec<Step>,
+        is_dry_run: bool,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -36,6 +74,14 @@ pub enum Answer {
     },
     PoolUpdated {
         revision: u64,
+    },
+    /// For each step of a transaction: the grant that it left or freed.
+    Done(Vec<Option<Grant>>),
+    /// A dry run that nothing refused.
+    Valid,
+    Refused {
+        step: usize,
+        why: Refusal,
     },
     /// Refused in a way that promises that nothing happened.
     NotApplied,
@@ -57,6 +103,17 @@ pub struct Call {
 pub enum Change {
     Granted(Grant),
     Freed(Grant),
+    Renewed(Grant),
+    Expired(Grant),
+    /// The two halves of a transfer.
+    HandedOver {
+        grant: Grant,
+        to: String,
+    },
+    Received {
+        grant: Grant,
+        from: String,
+    },
     /// With no call for those that set the run up.
     Pool {
         call: Option<Moment>,
@@ -67,6 +124,8 @@ pub enum Change {
 pub struct Delivery {
     pub at: Moment,
     pub revision: u64,
+    /// By the server's clock.
+    pub time: SystemTime,
     pub change: Change,
 }
 

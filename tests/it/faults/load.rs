@@ -6,19 +6,20 @@ use std::{
 };
 
 use cidrd::{
-    AdoptRequest, AllocateRequest, Allocation, Client, Error, Event, Filter, Labels, PoolField, PoolSpec, Reason,
-    ReleaseOutcome, ReleaseRequest, Revision, UpdatePoolRequest,
+    AdoptRequest, AllocateRequest, Allocation, Cause, Client, Error, Event, Filter, Labels, PoolField, PoolSpec,
+    Reason, ReleaseOutcome, ReleaseRequest, Revision, UpdatePoolRequest,
 };
 use fastrand::Rng;
 use futures::TryStreamExt;
 use tokio::{
-    task::JoinSet,
+    task::{JoinHandle, JoinSet},
     time::{sleep, timeout},
 };
 
 use super::{
-    check::{CONTENDERS, MOVERS, blocks_adopted_by},
     history::{Answer, Call, Change, Delivery, Grant, History, Moment, Question, Watch},
+    model::{CONTENDERS, blocks_adopted_by},
+    transaction::{self, TOO_LARGE_FOR_ETCD, contender, mover},
 };
 use crate::support::{PATIENCE, cidr};
 
@@ -26,7 +27,8 @@ const CALLERS: usize = 12;
 const WATCHERS: usize = 2;
 /// Callers wait for a watcher that is this far behind, so that the server's history always reaches it.
 const LAG: u64 = 1000;
-pub const SERVER_FLAGS: &str = "--history-max-events 3000";
+/// Room for that, and for the largest transaction and its expiries.
+pub const SERVER_FLAGS: &str = "--history-max-events 12000";
 
 #[derive(Default)]
 pub struct State {
@@ -120,7 +122,8 @@ impl Recorder {
                     let (change, mut state) = (change_of(&event), self.state());
                     let skew = SystemTime::now().duration_since(event.time).unwrap_or_else(|ahead| ahead.duration());
                     state.saw_clock_jump |= skew > Duration::from_secs(3600);
-                    let delivery = Delivery { at: state.now(), revision: event.revision.number(), change };
+                    let delivery =
+                        Delivery { at: state.now(), revision: event.revision.number(), time: event.time, change };
                     state.history.watches[number].deliveries.push(delivery);
                 }
                 ended => break format!("{ended:?}"),
@@ -165,6 +168,13 @@ impl Recorder {
         delayed.join_all().await;
     }
 
+    /// Sends one large transaction, so that a fault can strike while it is stored.
+    pub fn send_large(&self, server: &str, grants: usize, random: &mut Rng) -> JoinHandle<Answer> {
+        let client = Client::new(server.parse().unwrap()).without_retries().with_deadline(PATIENCE);
+        let (recorder, question, mut random) = (self.clone(), transaction::large(grants, random), random.fork());
+        tokio::spawn(async move { recorder.call(&client, question, &mut random).await })
+    }
+
     fn may_ask(&self, server: usize, question: &Question) -> bool {
         let state = self.state();
         let keeps_up = |watch: &Watch| watch.position() + LAG > state.latest_revision;
@@ -187,7 +197,11 @@ impl Recorder {
         {
             (state.changes, state.latest_revision) = (state.changes + 1, state.latest_revision.max(revision));
         }
-        state.changes += usize::from(matches!(answer, Answer::Freed(_) | Answer::Unexpected(_)));
+        if let Answer::Done(results) = &answer {
+            state.latest_revision =
+                results.iter().flatten().map(|it| it.revision).fold(state.latest_revision, u64::max);
+        }
+        state.changes += usize::from(matches!(answer, Answer::Freed(_) | Answer::Done(_) | Answer::Unexpected(_)));
         let ended = state.now();
         state.history.calls.push(Call { began, ended, question, answer: answer.clone() });
         answer
@@ -195,22 +209,25 @@ impl Recorder {
 }
 
 fn choose(random: &mut Rng, last_seen: Option<Grant>) -> Question {
-    let owner = format!("{CONTENDERS}{}", random.u8(..28));
-    match (random.u16(..1000), last_seen) {
+    let owner = contender(random);
+    match (random.u16(..1200), last_seen) {
         (..250, Some(grant)) => Question::Release { owner: grant.owner, revision: Some(grant.revision) },
         (..450, _) => Question::Allocate { owner },
         (..700, _) => Question::Release { owner, revision: None },
         (..730, _) => Question::Allocate { owner: format!("kept/{:x}", random.u64(..)) },
         (..750, _) => Question::List { prefix: CONTENDERS },
         (750, _) => Question::UpdatePool,
-        (..790, _) => Question::Adopt { owner: format!("{MOVERS}{}", random.u8(..4)) },
-        (..810, _) => Question::Get { owner: format!("{MOVERS}{}", random.u8(..4)) },
+        (..790, _) => Question::Adopt { owner: mover(random) },
+        (..810, _) => Question::Get { owner: mover(random) },
+        (..920, _) => transaction::small(random),
+        (..1020, _) => Question::Transact { steps: vec![transaction::transfer_or_renewal(random)], is_dry_run: false },
+        (1020, _) => transaction::large(TOO_LARGE_FOR_ETCD, random),
         _ => Question::Get { owner },
     }
 }
 
 /// Names the call, and sometimes takes all the room that labels may.
-fn labels(call: Moment, is_largest: bool) -> Labels {
+pub fn labels(call: Moment, is_largest: bool) -> Labels {
     let filling = (0..if is_largest { 63 } else { 0 }).map(|key| (format!("{key:063}"), "v".repeat(512)));
     filling.chain([("call".to_owned(), call.to_string())]).collect()
 }
@@ -243,6 +260,7 @@ async fn ask(client: &Client, call: Moment, question: &Question, random: &mut Rn
             let list = client.list_allocations(&Filter::default().owner_prefix(*prefix)).await?;
             Answer::Listed { revision: list.revision.number(), grants: list.items.iter().map(grant_of).collect() }
         }
+        Question::Transact { steps, is_dry_run } => transaction::send(client, call, steps, *is_dry_run).await?,
         Question::UpdatePool => {
             let mut spec = PoolSpec::new("large", []);
             spec.labels = labels(call, true);
@@ -259,15 +277,28 @@ fn call_in(labels: &Labels) -> Option<Moment> {
     labels.get("call").map(|call| call.parse().unwrap())
 }
 
-fn grant_of(allocation: &Allocation) -> Grant {
-    let (owner, revision) = (allocation.owner.clone(), allocation.revision.number());
-    Grant { owner, blocks: allocation.cidrs().collect(), revision, call: call_in(&allocation.labels).unwrap() }
+pub fn grant_of(allocation: &Allocation) -> Grant {
+    Grant {
+        owner: allocation.owner.clone(),
+        blocks: allocation.cidrs().collect(),
+        revision: allocation.revision.number(),
+        call: call_in(&allocation.labels).unwrap(),
+        transfer: allocation.uid.as_ref().map(|call| call.parse().unwrap()),
+        expiry: allocation.expiry,
+    }
 }
 
 fn change_of(event: &Event) -> Change {
-    match (&event.allocation, &event.pool) {
-        (Some(cidrd::Change::Removed(freed)), _) => Change::Freed(grant_of(freed)),
-        (Some(change), _) => Change::Granted(grant_of(change.subject())),
-        (None, pool) => Change::Pool { call: call_in(&pool.as_ref().unwrap().subject().spec.labels) },
+    let Some(change) = &event.allocation else {
+        return Change::Pool { call: call_in(&event.pool.as_ref().unwrap().subject().spec.labels) };
+    };
+    let (grant, other) = (grant_of(change.subject()), event.other_owner.clone().unwrap_or_default());
+    match (change.after(), event.cause) {
+        (None, Some(Cause::Expired)) => Change::Expired(grant),
+        (None, Some(Cause::Transferred)) => Change::HandedOver { grant, to: other },
+        (None, _) => Change::Freed(grant),
+        (Some(_), Some(Cause::Updated)) => Change::Renewed(grant),
+        (Some(_), Some(Cause::Transferred)) => Change::Received { grant, from: other },
+        (Some(_), _) => Change::Granted(grant),
     }
 }

@@ -5,19 +5,22 @@
 mod check;
 mod history;
 mod load;
+mod model;
 #[cfg(feature = "etcd")]
 mod on_etcd;
 mod on_sled;
 mod program;
+mod transaction;
 
 use std::{collections::BTreeMap, fmt::Debug, time::Instant};
 
 use fastrand::Rng;
 
 use self::{
-    check::{Breach, Verdict, check},
-    history::{Answer, History},
+    check::check,
+    history::{Answer, Change, History, Question},
     load::{Load, Recorder},
+    model::{Breach, Verdict},
     on_sled::OnSled,
     program::Program,
 };
@@ -41,6 +44,26 @@ fn save(history: &History, name: &str, seed: u64) {
     let path = format!("{}/{name}-seed-{seed}.history", env!("CARGO_TARGET_TMPDIR"));
     std::fs::write(&path, history.lines()).unwrap();
     println!("{name}: the history is in {path}");
+}
+
+/// How often each thing happened that a run must have to prove anything.
+fn coverage(history: &History) -> BTreeMap<&'static str, usize> {
+    let changes =
+        |test: fn(&Change) -> bool| history.watches[0].deliveries.iter().filter(|it| test(&it.change)).count();
+    let transactions = |least: usize, test: fn(&Answer) -> bool| {
+        let is_long =
+            |question: &Question| matches!(question, Question::Transact { steps, .. } if steps.len() >= least);
+        history.calls.iter().filter(|call| is_long(&call.question) && test(&call.answer)).count()
+    };
+    BTreeMap::from([
+        ("transfers", changes(|it| matches!(it, Change::Received { .. }))),
+        ("renewals", changes(|it| matches!(it, Change::Renewed(_)))),
+        ("expiries", changes(|it| matches!(it, Change::Expired(_)))),
+        ("transactions", transactions(2, |it| matches!(it, Answer::Done(_)))),
+        ("refused transactions", transactions(2, |it| matches!(it, Answer::Refused { .. }))),
+        ("dry runs", transactions(2, |it| *it == Answer::Valid)),
+        ("large transactions", transactions(transaction::TOO_LARGE_FOR_ETCD, |it| *it != Answer::NotApplied)),
+    ])
 }
 
 /// A run that stalls ends in a panic, with no verdict.
@@ -99,10 +122,13 @@ async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) 
         "{name}: {calls} calls, {unknown} with no answer, {changes} changes, {:.0?}: {verdict:?}",
         started.elapsed()
     );
+    println!("{name}: {:?}", coverage(&history));
     if verdict.is_err() {
         save(&history, name, seed);
     } else if injected.contains_key("ClockJump") {
+        // Only whole rounds have that fault.
         assert!(recorder.state().saw_clock_jump, "libfaketime is missing");
+        assert!(coverage(&history).values().all(|&count| count > 0), "the load left something out");
     }
     verdict
 }
@@ -123,9 +149,9 @@ async fn the_promise_holds_on_etcd() {
 }
 
 /// A bug shows only if a fault strikes at the right moment, so each gets several runs.
-async fn catches<S: Site>(bug: &'static str, start: fn(Program) -> S, fault: S::Fault, as_one_of: &[Breach]) {
+async fn catches<S: Site>(bug: &'static str, start: fn(Program) -> S, faults: &[S::Fault], as_one_of: &[Breach]) {
     for _ in 0..20 {
-        if run(bug, start(Program::with_bug(bug)), &[fault], 4)
+        if run(bug, start(Program::with_bug(bug)), faults, 1)
             .await
             .is_err_and(|(breach, _)| as_one_of.contains(&breach))
         {
@@ -139,9 +165,19 @@ async fn catches<S: Site>(bug: &'static str, start: fn(Program) -> S, fault: S::
 #[ignore = "needs root and a server with planted bugs; run tests/run"]
 async fn planted_bugs_are_caught_on_sled() {
     use on_sled::Fault::{Kill, PowerCut};
-    catches("SkippedSync", OnSled::start, PowerCut, &[Breach::Lost, Breach::Fork]).await;
-    catches("EarlyReply", OnSled::start, PowerCut, &[Breach::Lost]).await;
-    catches("WatchGap", OnSled::start, Kill, &[Breach::WatchGap]).await;
+    catches("SkippedSync", OnSled::start, &[PowerCut; 4], &[Breach::Lost, Breach::Fork]).await;
+    catches("EarlyReply", OnSled::start, &[PowerCut; 4], &[Breach::Lost]).await;
+    catches("WatchGap", OnSled::start, &[Kill; 4], &[Breach::WatchGap]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root and a server with planted bugs; run tests/run"]
+async fn planted_bugs_are_caught_in_transactions_transfers_and_expiry() {
+    use on_sled::Fault::{CrashInLargeTransaction, Kill};
+    catches("SplitTransaction", OnSled::start, &[CrashInLargeTransaction], &[Breach::Partial]).await;
+    catches("MissingUndo", OnSled::start, &[Kill], &[Breach::Unexplained]).await;
+    catches("CopiedTransfer", OnSled::start, &[Kill], &[Breach::TwoOwners]).await;
+    catches("StaleExpiry", OnSled::start, &[Kill], &[Breach::EarlyExpiry]).await;
 }
 
 #[cfg(feature = "etcd")]
@@ -155,9 +191,9 @@ async fn planted_bugs_are_caught_on_etcd() {
     catches(
         "MissingFence",
         OnEtcd::start,
-        Depose,
-        &[Breach::Lost, Breach::Fork, Breach::Stale, Breach::TwoOwners, Breach::Unexplained],
+        &[Depose; 4],
+        &[Breach::Lost, Breach::Fork, Breach::Stale, Breach::TwoOwners, Breach::Unexplained, Breach::Partial],
     )
     .await;
-    catches("StaleRead", OnEtcd::start, DeposeUnderReads, &[Breach::Stale]).await;
+    catches("StaleRead", OnEtcd::start, &[DeposeUnderReads; 4], &[Breach::Stale]).await;
 }

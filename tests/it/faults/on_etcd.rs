@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::{Site, load::Recorder, program::Program};
+use super::{Site, load::Recorder, program::Program, transaction::TOO_LARGE_FOR_ETCD};
 use crate::support::{Process, Ran, becomes, etcd::member_flags, netns::Lan, run};
 
 const HOSTS: usize = 3;
@@ -14,6 +14,7 @@ const LEASE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
+    /// While it works on a transaction that needs the journal.
     KillLeader,
     StopLeader,
     PauseLeader,
@@ -119,7 +120,15 @@ impl Site for OnEtcd {
         match fault {
             Fault::KillLeader | Fault::StopLeader => {
                 match fault {
-                    Fault::KillLeader => self.replicas[leader].kill(),
+                    Fault::KillLeader => {
+                        // A first one shows how long it takes.
+                        let (server, started) = (self.program.socket(leader), Instant::now());
+                        recorder.send_large(&server, 3 * TOO_LARGE_FOR_ETCD, random).await.unwrap();
+                        let call = recorder.send_large(&server, 3 * TOO_LARGE_FOR_ETCD, random);
+                        sleep(started.elapsed().mul_f64(0.3 + 0.6 * random.f64())).await;
+                        self.replicas[leader].kill();
+                        call.await.unwrap();
+                    }
                     _ => self.replicas[leader].terminate().await,
                 }
                 sleep(outage / 4).await;

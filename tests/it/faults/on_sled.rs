@@ -5,7 +5,12 @@ use std::{fs, process::Command, time::Duration};
 use fastrand::Rng;
 use tokio::time::{Instant, sleep};
 
-use super::{Site, load::Recorder, program::Program};
+use super::{
+    Site,
+    load::Recorder,
+    program::Program,
+    transaction::{LONGEST_TTL, TOO_LARGE_FOR_SLED},
+};
 use crate::support::{Process, disk::Disk, run, words};
 
 #[derive(Debug, Clone, Copy)]
@@ -14,19 +19,30 @@ pub enum Fault {
     KillAndKillInRecovery,
     PowerCut,
     PowerCutAndCutInRecovery,
+    CrashInLargeTransaction,
     FullDisk,
     ClockJump,
 }
 
 pub const ROUND: [Fault; 8] = {
     use Fault::*;
-    [Kill, Kill, KillAndKillInRecovery, PowerCut, PowerCut, PowerCutAndCutInRecovery, FullDisk, ClockJump]
+    [
+        Kill,
+        CrashInLargeTransaction,
+        KillAndKillInRecovery,
+        PowerCut,
+        PowerCut,
+        PowerCutAndCutInRecovery,
+        FullDisk,
+        ClockJump,
+    ]
 };
 
 pub struct OnSled {
     server: Process,
     program: Program,
     disk: Disk,
+    large_transactions: u64,
 }
 
 fn spawn(program: &Program, disk: &Disk) -> Process {
@@ -36,7 +52,12 @@ fn spawn(program: &Program, disk: &Disk) -> Process {
 impl OnSled {
     pub fn start(program: Program) -> Self {
         let disk = Disk::ext4();
-        Self { server: spawn(&program, &disk), program, disk }
+        Self { server: spawn(&program, &disk), program, disk, large_transactions: 0 }
+    }
+
+    /// How many the store has made.
+    fn commits(&self) -> u64 {
+        u64::from_be_bytes(*fs::read(self.disk.path.join("data/commits")).unwrap().first_chunk().unwrap())
     }
 
     fn crash(&mut self, with_power: bool) {
@@ -62,7 +83,7 @@ impl Site for OnSled {
         (!self.server.is_running()).then(|| self.server.log())
     }
 
-    async fn inject(&mut self, fault: Fault, random: &mut Rng, _: &Recorder) {
+    async fn inject(&mut self, fault: Fault, random: &mut Rng, recorder: &Recorder) {
         match fault {
             Fault::Kill | Fault::PowerCut => self.crash(matches!(fault, Fault::PowerCut)),
             Fault::KillAndKillInRecovery | Fault::PowerCutAndCutInRecovery => {
@@ -77,6 +98,20 @@ impl Site for OnSled {
                     self.crash(matches!(fault, Fault::PowerCutAndCutInRecovery));
                     sleep(pause).await;
                 }
+            }
+            Fault::CrashInLargeTransaction => {
+                // With no other change under way, the next commits are the journal, its mark, and the two parts.
+                recorder.state().only_read = vec![0];
+                sleep(LONGEST_TTL * 2).await;
+                let last = self.commits() + 1 + self.large_transactions % 4;
+                self.large_transactions += 1;
+                let call = recorder.send_large(&self.program.socket(0), TOO_LARGE_FOR_SLED, random);
+                while self.commits() < last && !call.is_finished() {
+                    sleep(Duration::from_millis(1)).await;
+                }
+                self.crash(random.bool());
+                call.await.unwrap();
+                recorder.state().only_read.clear();
             }
             Fault::FullDisk => {
                 let filler = self.disk.path.join("filler");
