@@ -30,6 +30,15 @@ fn log_of(history: &History) -> Verdict<Vec<&Delivery>> {
     Ok(log)
 }
 
+/// For a run that a server's end cut short. Only what the watches had already brought can be judged.
+pub fn check_so_far(history: &History) -> Verdict {
+    let model = Model::replay(&log_of(history)?)?;
+    history.calls.iter().try_for_each(|call| match &call.answer {
+        Answer::Held(grant) if grant.revision <= model.log.len() as u64 => model.acknowledged(call, None).map(drop),
+        _ => model.applied(call).map(drop),
+    })
+}
+
 pub fn check(history: &History) -> Verdict {
     let model = Model::replay(&log_of(history)?)?;
     let mut calls: Vec<_> = history.calls.iter().collect();

@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, fmt::Debug, time::Instant};
 use fastrand::Rng;
 
 use self::{
-    check::check,
+    check::{check, check_so_far},
     history::{Answer, Change, History, Question},
     load::{Load, Recorder},
     model::{Breach, Verdict},
@@ -107,12 +107,9 @@ async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) 
         Some(_) => recorder.state().history.clone(),
         None => load.finish().await,
     };
-    // A run that was cut short has answers that the watches have yet to bring.
-    let verdict = match (check(&history), casualty) {
-        (Ok(()) | Err((Breach::Lost | Breach::Stale | Breach::Unexplained, _)), Some(log)) => {
-            Err((Breach::Failure, log))
-        }
-        (verdict, _) => verdict,
+    let verdict = match casualty {
+        Some(log) => check_so_far(&history).and(Err((Breach::Failure, log))),
+        None => check(&history),
     };
     let unknown = history.calls.iter().filter(|call| call.answer == Answer::Unknown).count();
     let (faults, calls, changes) =
