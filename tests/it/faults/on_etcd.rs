@@ -5,7 +5,12 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::{Instant, sleep};
 
-use super::{Site, load::Recorder, program::Program, transaction::TOO_LARGE_FOR_ETCD};
+use super::{
+    Site,
+    load::Recorder,
+    program::Program,
+    transaction::{LONGEST_TTL, TOO_LARGE_FOR_ETCD},
+};
 use crate::support::{Process, Ran, becomes, etcd::member_flags, netns::Lan, run};
 
 const HOSTS: usize = 3;
@@ -141,9 +146,9 @@ impl Site for OnEtcd {
             }
             Fault::Depose => drop(self.etcdctl("del /cidrd/leader")),
             Fault::DeposeUnderReads => {
-                // A change would tell it, even one that another replica forwards.
+                // A change would tell it, even an expiry or one that another replica forwards.
                 recorder.state().only_read = (0..HOSTS).collect();
-                sleep(LEASE / 10).await;
+                sleep(LEASE / 10 + LONGEST_TTL).await;
                 self.etcdctl("del /cidrd/leader");
                 self.leader().await;
                 sleep(LEASE / 10).await;
