@@ -16,61 +16,61 @@ use tempfile::TempDir;
 use crate::{
     ledger::{Call, Ledger, Mode, Refusal},
     store::{
-        Capacity, DataDir, FORMAT_VERSION, Key, LedgerStore, Op, SledStore, Store, StoreError, Visit, keys,
-        record::Meta,
+        Capacity, DataDir, FORMAT_VERSION, Key, LedgerStore, MemoryStore, Op, Reader, SledStore, Store, StoreError,
+        Visit, keys, record::Meta,
     },
 };
-
-const CAPACITY: Capacity = Capacity { ops: 8, bytes: 4096 };
 
 type Contents = BTreeMap<Key, Vec<u8>>;
 
 /// A store that keeps its contents after each commit. A power cut leaves one of them: a commit that it strikes is
 /// either applied or not, and none follows.
 #[derive(Clone)]
-struct Recording(Arc<Mutex<Vec<Contents>>>);
+struct Recording {
+    store: MemoryStore,
+    states: Arc<Mutex<Vec<Contents>>>,
+}
 
 impl Recording {
     fn of(contents: &Contents) -> Self {
-        Self(Arc::new(Mutex::new(vec![contents.clone()])))
+        let store = MemoryStore(Arc::new(Mutex::new(contents.clone())));
+        Self { store, states: Arc::new(Mutex::new(vec![contents.clone()])) }
+    }
+
+    fn contents(&self) -> Contents {
+        self.store.0.lock().unwrap().clone()
     }
 
     /// From before the first commit to after the last. It starts over from there.
     fn take(&self) -> Vec<Contents> {
-        let mut states = self.0.lock().unwrap();
-        let last = states.last().unwrap().clone();
-        std::mem::replace(&mut states, vec![last])
+        std::mem::replace(&mut self.states.lock().unwrap(), vec![self.contents()])
     }
 }
 
 impl Store for Recording {
     fn capacity(&self) -> Capacity {
-        CAPACITY
+        self.store.capacity()
     }
 
     fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {
-        self.0.lock().unwrap().last().unwrap().range(range).try_for_each(|(key, value)| visit(key, value))
+        self.store.scan(range, visit)
     }
 
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
         // One record may be larger than this small store's commits.
-        let bytes: usize = ops.iter().map(Op::bytes).sum();
-        assert!(ops.len() == 1 || (ops.len() <= CAPACITY.ops && bytes <= CAPACITY.bytes), "a commit is too large");
-        let mut states = self.0.lock().unwrap();
-        let mut contents = states.last().unwrap().clone();
-        for op in ops {
-            match op {
-                Op::Put(key, value) => drop(contents.insert(key, value)),
-                Op::Delete(key) => drop(contents.remove(&key)),
-                Op::DeleteRange(range) => contents.retain(|key, _| !range.contains(key)),
-            }
-        }
-        states.push(contents);
+        let (bytes, most) = (ops.iter().map(Op::bytes).sum::<usize>(), self.capacity());
+        assert!(ops.len() == 1 || (ops.len() <= most.ops && bytes <= most.bytes), "a commit is too large");
+        self.store.commit(ops)?;
+        self.states.lock().unwrap().push(self.contents());
         Ok(())
     }
 
     fn confirm(&self) -> Result<(), StoreError> {
-        Ok(())
+        self.store.confirm()
+    }
+
+    fn reader(&self) -> Arc<dyn Reader> {
+        self.store.reader()
     }
 }
 
@@ -122,7 +122,7 @@ fn a_large_commit_is_all_or_nothing_and_leaves_no_journal() {
     assert!(cuts.last() == Some(&after));
     assert_all_or_nothing(&cuts, &before, &after, |mut store| {
         super::recover(&mut store).unwrap();
-        store.0.lock().unwrap().last().unwrap().clone()
+        store.contents()
     });
 }
 
@@ -189,8 +189,7 @@ fn an_upgrade_from_format_1_survives_a_cut_at_any_point() {
     assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]));
     assert!(format_of(original) == 1 && whole.contains("web-01"));
 
-    let (outcome, tried) =
-        start_through_cuts(original, |store| (open(store.clone()), format_of(store.0.lock().unwrap().last().unwrap())));
+    let (outcome, tried) = start_through_cuts(original, |store| (open(store.clone()), format_of(&store.contents())));
     assert_eq!(outcome, (whole.clone(), FORMAT_VERSION));
     // etcd has no `format` file, so an earlier cidrd may lead for as long as the store says 1.
     for contents in tried.iter().filter(|contents| format_of(contents) == 1) {
