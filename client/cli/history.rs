@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use cidrd::{Revision, proto, wire::Encode};
+use cidrd::{Revision, program::rounded_up, proto, wire::Encode};
 use futures::TryStreamExt;
 
 use crate::{failure::Failure, input, list::FilterFlags, output::json, session::Session, tables, terminal::note};
@@ -38,13 +38,13 @@ pub struct WatchFlags {
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let history = session.client.list_history(&flags.filter.filter(session), flags.since, flags.until).await?;
     if let Some(oldest) = history.oldest_time.filter(|&oldest| flags.since.is_none_or(|since| since < oldest)) {
-        note(format_args!("history reaches back only to {}", tables::time(oldest)));
+        note(format_args!("history reaches back only to {}", tables::time(rounded_up(oldest))));
     }
     let is_asked = |gap: &&std::ops::Range<SystemTime>| {
         flags.since.is_none_or(|since| since < gap.end) && flags.until.is_none_or(|until| gap.start < until)
     };
     for gap in history.gaps.iter().filter(is_asked) {
-        let (backup, restore) = (tables::time(gap.start), tables::time(gap.end));
+        let (backup, restore) = (tables::time(gap.start), tables::time(rounded_up(gap.end)));
         note(format_args!("history lacks what changed between the backup at {backup} and its restore at {restore}"));
     }
     let data = || {

@@ -189,6 +189,7 @@ impl Importer {
             Line::Trimmed(trimmed) => {
                 limits::name("space", &trimmed.space)?;
                 parse_each("cidrs", &trimmed.reach.cidrs, decode_cidr)?;
+                parse_each("ranges", &trimmed.reach.ranges, decode_cidr)?;
                 self.history.trimmed.push(trimmed);
             }
             Line::History { since_unix_nanos, until_unix_nanos, gaps } => {

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use cidrd::{
     Cidr, Family,
+    program::rounded_up,
     wire::{FieldError, listed},
 };
 use humantime::format_rfc3339_seconds as timestamp;
@@ -79,11 +80,11 @@ pub enum Refusal {
 
     #[error("revision {revision} {why}; list again, and continue from that list")]
     RevisionUnavailable { revision: u64, why: String },
-    #[error("history reaches back only to {}, so who held it at {} is not known", timestamp(*oldest), timestamp(*time))]
+    #[error("history reaches back only to {}, so who held it at {} is not known", timestamp(rounded_up(*oldest)), timestamp(*time))]
     HistoryUnavailable { time: SystemTime, oldest: SystemTime },
     #[error(
         "who held it at {} is not known: the store was restored at {} from a backup of {}, and lacks what changed between",
-        timestamp(*time), timestamp(*restore), timestamp(*backup)
+        timestamp(*time), timestamp(rounded_up(*restore)), timestamp(*backup)
     )]
     HistoryGap { time: SystemTime, backup: SystemTime, restore: SystemTime },
     #[error("the store has pools or allocations; import into a server started on a new folder, without --pool")]

@@ -15,7 +15,7 @@
 //! g GENERATION e REVISION              Events up to that one, each with its length in front: the tail
 //! g GENERATION b ID                    PoolHistory
 //! g GENERATION s BATCH ID REVISION     A segment: some of one pool's events in a batch of the archive
-//! g GENERATION t TIME BATCH            Finds a batch by its latest time
+//! g GENERATION t TIME BATCH            Finds a batch by its earliest time. Both are inverted, so the latest is first
 //! g GENERATION u ID REVISION           SegmentLink
 //! g GENERATION v SPACE 0 CIDR REVISION Version
 //! ```
@@ -131,7 +131,13 @@ impl Generation {
     }
 
     pub fn batch_time(self, unix_nanos: u64, batch: u64) -> Key {
-        self.numbered(BATCH_TIME, &[unix_nanos, batch])
+        self.numbered(BATCH_TIME, &[!unix_nanos, !batch])
+    }
+
+    /// The keys of the batches that start at or before a time, and of those that start after it.
+    pub fn batch_times(self, unix_nanos: u64) -> (Range<Key>, Range<Key>) {
+        let middle = self.numbered(BATCH_TIME, &[!unix_nanos]);
+        (middle.clone()..self.key(SEGMENT_LINK, &[]), self.key(BATCH_TIME, &[])..middle)
     }
 
     pub fn segment_link(self, pool_id: u64, first_revision: u64) -> Key {

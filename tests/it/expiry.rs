@@ -209,3 +209,15 @@ async fn check_and_the_metric_show_what_expires_within_a_day() {
     server.ctl("update soon --no-ttl").ok();
     assert_count(0);
 }
+
+#[tokio::test]
+async fn a_grant_that_is_adopted_out_of_a_paused_pool_has_a_full_ttl() {
+    let server = Server::start(POOL).await;
+    grant(&server, "a", HOUR).await;
+    server.ctl("pool update pods --paused").ok();
+    let moved = SystemTime::now();
+    server.ctl("adopt a 192.168.0.0/24").ok();
+    assert!(
+        server.client().get_allocation("default", "a").await.unwrap().unwrap().expiry.unwrap().time >= moved + HOUR
+    );
+}

@@ -3,6 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     process::ExitCode,
+    time::{Duration, SystemTime},
 };
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -52,6 +53,11 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// For a time from which something holds. Shown in whole seconds, it must not be shown as earlier than it is.
+pub fn rounded_up(time: SystemTime) -> SystemTime {
+    time + Duration::from_nanos(999_999_999)
 }
 
 /// Logs why a daemon could not go on.

@@ -9,7 +9,7 @@ use super::{
     History,
     record::{SegmentLink, Version},
 };
-use crate::store::{Op, record};
+use crate::store::{Op, StoreError, record};
 
 /// A batch is read whole, so these bound one read.
 pub const BATCH_EVENTS: usize = 1024;
@@ -63,11 +63,14 @@ pub fn batches<T>(events: impl IntoIterator<Item = T>, size: impl Fn(&T) -> usiz
 
 impl History {
     /// Counts the events into their pools, and returns what stores them.
-    pub(super) fn archive_batch(&mut self, events: &[Arc<Event>]) -> Vec<Op> {
+    pub(super) fn archive_batch(&mut self, events: &[Arc<Event>]) -> Result<Vec<Op>, StoreError> {
         let generation = self.state.generation;
         let batch = events.last().map_or(0, |last| last.revision.number());
-        let batch_unix_nanos = events.iter().map(|event| record::unix_nanos(event.time)).max().unwrap_or_default();
-        let mut ops = vec![Op::Put(generation.batch_time(batch_unix_nanos, batch), Vec::new())];
+        let batch_unix_nanos = events.iter().map(|event| record::unix_nanos(event.time)).min().unwrap_or_default();
+        // If the clock was set back, this batch hides those that start later, so that times and revisions keep one order.
+        let hidden = self.state.reader.read(generation.batch_times(batch_unix_nanos).1, usize::MAX)?;
+        let mut ops = Vec::from_iter(hidden.into_iter().map(|(key, _)| Op::Delete(key)));
+        ops.push(Op::Put(generation.batch_time(batch_unix_nanos, batch), Vec::new()));
         let mut segments = BTreeMap::<_, Vec<(SegmentLink, Vec<u8>)>>::new();
         for event in events {
             let (encoded, revision) =
@@ -103,6 +106,6 @@ impl History {
                 ops.push(Op::Put(generation.segment(link.batch, link.pool_id, link.first_revision), segment));
             }
         }
-        ops
+        Ok(ops)
     }
 }

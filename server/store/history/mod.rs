@@ -102,11 +102,12 @@ impl History {
             let events =
                 encoded.into_iter().map(|encoded| history.state.decode(encoded)).collect::<Result<Vec<_>, _>>()?;
             journal::commit_in_parts(store, std::mem::take(&mut pools).into_iter())?;
-            journal::commit_in_parts(store, history.archive_batch(&events).into_iter())?;
+            journal::commit_in_parts(store, history.archive_batch(&events)?.into_iter())?;
         }
         journal::commit_in_parts(store, pools.into_iter())?;
         let number = revision.number();
-        history.state.floor = Floor { revision: number, trimmed_revision: Some(number), unix_nanos, gaps }.into();
+        history.state.floor =
+            Floor { revision: number, trimmed_revision: Some(number), unix_nanos, gaps, forgotten_revision: 0 }.into();
         history.add_up();
         Ok(history)
     }
@@ -180,7 +181,7 @@ impl History {
     fn archive_tail(&mut self, store: &mut dyn Store) -> Result<(), StoreError> {
         let generation = self.state.generation;
         for events in batches(self.state.tail.clone(), |event| stored::Event::from(&**event).encoded_len()) {
-            let (mut ops, first) = (self.archive_batch(&events), self.state.floor.revision + 1);
+            let (mut ops, first) = (self.archive_batch(&events)?, self.state.floor.revision + 1);
             let last = first + events.len() as u64 - 1;
             Arc::make_mut(&mut self.state.floor).revision = last;
             ops.extend([Op::DeleteRange(generation.events(first)..generation.events(last + 1)), self.put_floor()]);
@@ -216,7 +217,7 @@ impl History {
                 pool: pool.clone(),
                 ..Default::default()
             };
-            Arc::new(view::Pool { record, coverage: Default::default() })
+            Arc::new(view::Pool::new(record))
         };
         Arc::make_mut(self.state.pools.entry((space.clone(), pool.clone())).or_insert_with(new))
     }

@@ -16,6 +16,9 @@ pub struct Floor {
     pub trimmed_revision: Option<u64>,
     #[prost(message, repeated, tag = "4")]
     pub gaps: Vec<Gap>,
+    /// The last event of any pool whose [`PoolHistory`] is gone.
+    #[prost(uint64, tag = "5")]
+    pub forgotten_revision: u64,
 }
 
 /// From a backup up to its import. What changed then is not known.
@@ -68,6 +71,10 @@ pub struct Reach {
     /// The other pools that they were about. An allocation can have its two blocks in two pools.
     #[prost(string, repeated, tag = "4")]
     pub other_pools: Vec<String>,
+    /// These cover the ranges of the changes to the pool itself. They are apart from `cidrs`, since such a change says
+    /// nothing of who held an address, and its ranges also cover those of quiet child pools.
+    #[prost(string, repeated, tag = "5")]
+    pub ranges: Vec<String>,
 }
 
 /// A pool's [`Reach`], as a backup has it.
@@ -90,7 +97,7 @@ pub struct SegmentLink {
     /// That of the first event that the segment had.
     #[prost(uint64, tag = "3")]
     pub first_revision: u64,
-    /// The latest time in the batch.
+    /// The earliest time in the batch.
     #[prost(uint64, tag = "4")]
     pub batch_unix_nanos: u64,
 }

@@ -182,6 +182,41 @@ fn a_busy_pool_is_trimmed_and_a_quiet_one_keeps_its_past() {
 }
 
 #[test]
+fn a_change_under_a_clock_that_jumped_spoils_no_other_time() {
+    let (mut rig, address) = (Rig::new(3000, usize::MAX, Duration::MAX), "10.0.0.1/32".parse().unwrap());
+    let fill = |rig: &mut Rig, count: usize| {
+        let pod = |at| AdoptRequest::new("pod", [Cidr::from_bits(Family::Ipv4, 0x0a00_0011 + at as u128 % 2, 32)]);
+        rig.change(|ledger, call| (0..count).for_each(|at| drop(ledger.adopt(call, &pod(at)).unwrap())));
+    };
+    rig.change(|ledger, call| drop(ledger.adopt(call, &AdoptRequest::new("alice", [address])).unwrap()));
+    let (alices_time, month) = (rig.now, Duration::from_secs(30 * 86_400));
+    rig.change(|ledger, call| drop(ledger.transfer(call, TransferRequest::new("alice", "bob")).unwrap()));
+    rig.now += month;
+    fill(&mut rig, 2048);
+    rig.now -= month;
+    for _ in 0..3 {
+        fill(&mut rig, 1024);
+        let holder = |address, at| rig.whois(address, at).unwrap().into_keys().collect::<String>();
+        assert_eq!([holder(address, alices_time), holder(address, rig.now)], ["alice", "bob"]);
+        assert_eq!(holder("10.0.0.18/32".parse().unwrap(), rig.now), "pod");
+    }
+}
+
+#[test]
+fn the_reach_counts_trimmed_changes_to_pools_and_pools_that_are_forgotten() {
+    let (mut rig, mut filter) = (Rig::new(0, usize::MAX, Duration::from_secs(5)), Filter::default());
+    filter.address = Some("10.0.0.1/32".parse().unwrap());
+    assert_eq!(rig.view().reach(&filter).1, 1);
+    assert_eq!(rig.whois(filter.address.unwrap(), rig.now - Duration::from_secs(2)), Some(Holdings::new()));
+
+    rig.retention.events = 9;
+    rig.change(|ledger, call| drop(ledger.adopt(call, &AdoptRequest::new("a", filter.address)).unwrap()));
+    (0..9).for_each(|_| rig.change(|_, _| ()));
+    rig.restart();
+    assert_eq!((rig.view().trimmed().len(), rig.view().reach(&filter).1), (0, 3));
+}
+
+#[test]
 fn a_coverage_covers_all_that_was_added_and_spares_what_lies_between_dense_ranges() {
     let (mut random, mut coverage, mut added) = (Rng::with_seed(1), Coverage::default(), Vec::new());
     for _ in 0..2000 {

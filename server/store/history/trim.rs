@@ -32,6 +32,7 @@ struct Front {
 
 struct Trim<'a> {
     history: &'a mut History,
+    now: SystemTime,
     events_left: usize,
     /// For each pool that lost an event. `None` once it has none left.
     fronts: BTreeMap<PoolKey, Option<Front>>,
@@ -51,7 +52,7 @@ impl History {
         let is_over = self.is_over(retention);
 
         let (fronts, deleted, ops) = Default::default();
-        let mut trim = Trim { history: self, events_left: most, fronts, deleted, ops };
+        let mut trim = Trim { history: self, now, events_left: most, fronts, deleted, ops };
         trim.drop_while(|_, pool| pool.oldest_unix_nanos < oldest_kept, |pool| u64::MAX - pool.oldest_unix_nanos)?;
         trim.drop_while(|history, _| is_over && history.archived.events > events, |pool| pool.events)?;
         trim.drop_while(|history, _| is_over && history.archived.bytes > bytes, |pool| pool.bytes)?;
@@ -114,7 +115,7 @@ impl Trim<'_> {
         (pool.record.events, pool.record.bytes) = (pool.record.events - 1, pool.record.bytes.saturating_sub(bytes));
         pool.record.oldest_unix_nanos =
             front.as_ref().and_then(|it| it.events.front()).map_or(0, |(_, next)| unix_nanos(next.time));
-        pool.note_trimmed(&event);
+        pool.note_trimmed(&event, self.now);
         self.fronts.insert(key.clone(), front);
         Ok(())
     }
@@ -148,7 +149,8 @@ impl Trim<'_> {
         {
             let floor = Arc::make_mut(&mut history.state.floor);
             floor.unix_nanos = floor.unix_nanos.max(unix_nanos);
-            history.state.pools.remove(&key);
+            let forgotten = history.state.pools.remove(&key).map_or(0, |pool| pool.record.reach.revision);
+            floor.forgotten_revision = floor.forgotten_revision.max(forgotten);
             ops.push(Op::Delete(generation.pool_history(id)));
         }
 

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use cidrd::{
-    Change, Event, Filter, Revision,
+    Change, Cidr, Event, Filter, Revision,
     wire::{decode_cidr, strings},
 };
 use prost::Message;
@@ -42,26 +42,36 @@ pub struct View {
 #[derive(Clone)]
 pub struct Pool {
     pub record: PoolHistory,
-    pub coverage: Coverage,
+    blocks: Coverage,
+    ranges: Coverage,
 }
 
 impl Pool {
+    pub fn new(record: PoolHistory) -> Self {
+        Self { record, blocks: Coverage::default(), ranges: Coverage::default() }
+    }
+
     pub fn set_reach(&mut self, reach: Reach) -> Result<(), StoreError> {
-        reach
-            .cidrs
-            .iter()
-            .try_for_each(|cidr| decode_cidr(cidr).map(|cidr| self.coverage.add(cidr)))
-            .map_err(damaged)?;
-        self.record.reach = Reach { cidrs: Vec::new(), ..reach };
+        for (coverage, cidrs) in [(&mut self.blocks, &reach.cidrs), (&mut self.ranges, &reach.ranges)] {
+            cidrs.iter().try_for_each(|cidr| decode_cidr(cidr).map(|cidr| coverage.add(cidr))).map_err(damaged)?;
+        }
+        self.record.reach = Reach { cidrs: Vec::new(), ranges: Vec::new(), ..reach };
         Ok(())
     }
 
-    pub fn note_trimmed(&mut self, event: &Event) {
+    /// An event that a wrong clock dated in the future still happened before `now`.
+    pub fn note_trimmed(&mut self, event: &Event, now: SystemTime) {
+        event
+            .pool
+            .iter()
+            .flat_map(Change::sides)
+            .flat_map(|pool| &pool.spec.ranges)
+            .for_each(|&range| self.ranges.add(range));
         let reach = &mut self.record.reach;
         (reach.revision, reach.unix_nanos) =
-            (reach.revision.max(event.revision.number()), reach.unix_nanos.max(unix_nanos(event.time)));
+            (reach.revision.max(event.revision.number()), reach.unix_nanos.max(unix_nanos(event.time.min(now))));
         for block in event.allocation.iter().flat_map(Change::sides).flat_map(|allocation| &allocation.blocks) {
-            self.coverage.add(block.cidr);
+            self.blocks.add(block.cidr);
             let other =
                 block.pool.clone().filter(|pool| *pool != self.record.pool && !reach.other_pools.contains(pool));
             reach.other_pools.extend(other);
@@ -69,7 +79,7 @@ impl Pool {
     }
 
     fn reach(&self) -> Reach {
-        Reach { cidrs: strings(self.coverage.cidrs()), ..self.record.reach.clone() }
+        Reach { cidrs: strings(self.blocks.cidrs()), ranges: strings(self.ranges.cidrs()), ..self.record.reach.clone() }
     }
 
     pub fn put(&self, generation: Generation) -> Op {
@@ -101,7 +111,7 @@ impl View {
         let mut pools = imbl::OrdMap::new();
         for record in records {
             let (key, reach) = ((record.space.clone(), record.pool.clone()), record.reach.clone());
-            let mut pool = Pool { record, coverage: Coverage::default() };
+            let mut pool = Pool::new(record);
             pool.set_reach(reach)?;
             pools.insert(key, Arc::new(pool));
         }
@@ -135,21 +145,26 @@ impl View {
 
     /// Every event that passes a filter is there from this time on, and after this revision.
     pub fn reach(&self, filter: &Filter) -> (SystemTime, u64) {
+        self.reach_of(filter, |pool, address| pool.blocks.overlaps(address) || pool.ranges.overlaps(address))
+    }
+
+    fn reach_of(&self, filter: &Filter, lost: fn(&Pool, Cidr) -> bool) -> (SystemTime, u64) {
         let is_relevant = |pool: &&Pool| {
             let PoolHistory { pool: name, reach, .. } = &pool.record;
             filter.pool.as_ref().is_none_or(|wanted| wanted == name || reach.other_pools.contains(wanted))
-                && filter.address.is_none_or(|address| pool.coverage.overlaps(address))
+                && filter.address.is_none_or(|address| lost(pool, address))
         };
         let reaches = self.pools_in(filter.space.as_deref()).filter(is_relevant).map(|pool| &pool.record.reach);
-        let (nanos, revision) = reaches.fold((self.floor.unix_nanos, 0), |(nanos, revision), reach| {
-            (nanos.max(reach.unix_nanos), revision.max(reach.revision))
-        });
+        let (nanos, revision) = reaches
+            .fold((self.floor.unix_nanos, self.floor.forgotten_revision), |(nanos, revision), reach| {
+                (nanos.max(reach.unix_nanos), revision.max(reach.revision))
+            });
         (time(nanos), revision)
     }
 
     /// Whether history can tell who held what passes a filter at a time.
     pub fn check_time(&self, filter: &Filter, at: SystemTime) -> Result<(), Refusal> {
-        let (oldest, _) = self.reach(filter);
+        let (oldest, _) = self.reach_of(filter, |pool, address| pool.blocks.overlaps(address));
         let gap = self
             .gaps()
             .iter()
@@ -174,19 +189,22 @@ impl View {
             return Ok(event.revision.number());
         }
         let (nanos, archived) = (unix_nanos(at), self.floor.revision);
-        let later =
-            self.generation.batch_time(nanos.saturating_add(1), 0)..self.generation.batch_time(u64::MAX, u64::MAX);
-        let Some((key, _)) = self.reader.read(later, 1)?.pop() else { return Ok(archived) };
-        let mut revision = keys::last_number(&key);
-        for (_, segment) in self.reader.read(self.generation.batch(revision), usize::MAX)? {
+        let found = self.reader.read(self.generation.batch_times(nanos).0, 1)?.pop();
+        let batch = found.map_or(0, |(key, _)| !keys::last_number(&key));
+        let mut events = Vec::new();
+        for (_, segment) in self.reader.read(self.generation.batch(batch), usize::MAX)? {
             for encoded in split_events(&segment)? {
-                let event = EventTime::decode_length_delimited(encoded).map_err(damaged)?;
-                if event.unix_nanos > nanos {
-                    revision = revision.min(event.revision.saturating_sub(1));
-                }
+                events.push(EventTime::decode_length_delimited(encoded).map_err(damaged)?);
             }
         }
-        Ok(revision.min(archived))
+        // Trimmed events may follow the last that is left of that time. So take all that precede the next that is left.
+        let last =
+            events.iter().filter(|event| event.unix_nanos <= nanos).map(|event| event.revision).max().unwrap_or(0);
+        let next = match events.iter().map(|event| event.revision).filter(|&revision| revision > last).min() {
+            None if batch < archived => self.events_after(batch, "")?.0.first().map(|event| event.revision.number()),
+            next => next,
+        };
+        Ok(next.map_or(archived, |next| archived.min(next - 1)))
     }
 
     /// The next events after a revision, in order, and the revision up to which that is all of them. Events that do not
