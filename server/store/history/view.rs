@@ -191,29 +191,43 @@ impl View {
         let (nanos, archived) = (unix_nanos(at), self.floor.revision);
         let found = self.reader.read(self.generation.batch_times(nanos).0, 1)?.pop();
         let batch = found.map_or(0, |(key, _)| !keys::last_number(&key));
+        let mut events = self.times_in(batch)?;
+        // Trimmed events may follow the last that is left of that time. So take all that precede the next that is left.
+        let last =
+            events.iter().filter(|event| event.unix_nanos <= nanos).map(|event| event.revision).max().unwrap_or(0);
+        events.retain(|event| event.revision > last);
+        if events.is_empty()
+            && let Some(next) = self.batch_after(batch)?
+        {
+            events = self.times_in(next)?;
+        }
+        Ok(events.iter().map(|event| event.revision - 1).fold(archived, u64::min))
+    }
+
+    fn times_in(&self, batch: u64) -> Result<Vec<EventTime>, StoreError> {
         let mut events = Vec::new();
         for (_, segment) in self.reader.read(self.generation.batch(batch), usize::MAX)? {
             for encoded in split_events(&segment)? {
                 events.push(EventTime::decode_length_delimited(encoded).map_err(damaged)?);
             }
         }
-        // Trimmed events may follow the last that is left of that time. So take all that precede the next that is left.
-        let last =
-            events.iter().filter(|event| event.unix_nanos <= nanos).map(|event| event.revision).max().unwrap_or(0);
-        let next = match events.iter().map(|event| event.revision).filter(|&revision| revision > last).min() {
-            None if batch < archived => self.events_after(batch, "")?.0.first().map(|event| event.revision.number()),
-            next => next,
-        };
-        Ok(next.map_or(archived, |next| archived.min(next - 1)))
+        Ok(events)
+    }
+
+    /// The first batch that ends after a revision, and still has an event.
+    fn batch_after(&self, revision: u64) -> Result<Option<u64>, StoreError> {
+        if revision >= self.floor.revision {
+            return Ok(None);
+        }
+        let later = self.generation.batch(revision + 1).start..self.generation.batch(self.floor.revision).end;
+        Ok(self.reader.read(later, 1)?.pop().map(|(key, _)| keys::first_number(&key)))
     }
 
     /// The next events after a revision, in order, and the revision up to which that is all of them. Events that do not
     /// have the text `hint` may be left out, which saves decoding them.
     pub fn events_after(&self, revision: u64, hint: &str) -> Result<(Vec<Arc<Event>>, u64), StoreError> {
         let archived = self.floor.revision;
-        let later = self.generation.batch(revision.saturating_add(1)).start..self.generation.batch(archived).end;
-        let first = if revision < archived { self.reader.read(later, 1)?.pop() } else { None };
-        let Some(batch) = first.map(|(key, _)| keys::first_number(&key)) else {
+        let Some(batch) = self.batch_after(revision)? else {
             let skipped = usize::try_from(revision.saturating_sub(archived)).unwrap_or(usize::MAX);
             let events: Vec<_> = self.tail.iter().skip(skipped).take(1024).cloned().collect();
             let last = events.last().map_or(revision.max(archived), |last| last.revision.number());
