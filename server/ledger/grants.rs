@@ -142,11 +142,11 @@ impl Ledger {
         allocation.blocks = cidrs.map(|cidr| kept(cidr).unwrap_or_else(|| Block::from(cidr))).collect();
         allocation.blocks.shrink_to_fit();
         if let Some(space) = self.spaces.get(claim.space) {
-            // New blocks may take it out of the pause, whose end would have given it a full `ttl`.
-            if held.is_some_and(|held| space.is_paused(held)) {
+            allocation.blocks.iter_mut().for_each(|block| space.describe(claim.owner, block));
+            // New blocks take it out of the pause, whose end would have given it a full `ttl`.
+            if held.is_some_and(|held| space.is_paused(held)) && !space.is_paused(&allocation) {
                 expiry::extend(&mut allocation, call.now);
             }
-            allocation.blocks.iter_mut().for_each(|block| space.describe(claim.owner, block));
         }
         allocation
     }

@@ -145,13 +145,17 @@ impl Trial {
         let (before, outcome) = (before.unwrap_or_default(), ledger.adopt(&self.call, &request));
         assert_eq!(outcome.is_err(), before.has_another_uid(&request.uid) && request.revision.is_none());
         outcome?;
-        let after = before.claimed(&request.uid, &request.description, request.ttl, now);
+        let mut after = before.claimed(&request.uid, &request.description, request.ttl, now);
         let timeless = |it: &Details| (it.expiry.map(|expiry| expiry.ttl), Details { expiry: None, ..it.clone() });
         if held.as_ref() == Some(&request.blocks) && timeless(&before) == timeless(&after) {
             return Ok(0);
         }
         self.saw("an expiry cleared by Adopt", before.expiry.is_some() && after.expiry.is_none());
+        let was_paused = held.is_some() && self.model.is_paused(&owner);
         self.model.set_blocks(&owner, Some(request.blocks), now);
+        if was_paused && !self.model.is_paused(&owner) {
+            after.expiry = expiry(after.expiry.map(|expiry| expiry.ttl), now);
+        }
         self.model.details.insert(owner, after);
         Ok(1)
     }
