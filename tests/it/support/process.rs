@@ -63,6 +63,12 @@ impl Process {
     pub fn signal(&self, signal: libc::c_int) {
         // SAFETY: no pointer is passed.
         assert_eq!(unsafe { libc::kill(self.id().cast_signed(), signal) }, 0);
+        if signal == libc::SIGSTOP {
+            // Its threads stop one by one, and the last could still answer a call.
+            let (mut info, states) = (std::mem::MaybeUninit::uninit(), libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT);
+            // SAFETY: `info` has room for what the call writes.
+            assert_eq!(unsafe { libc::waitid(libc::P_PID, self.id(), info.as_mut_ptr(), states) }, 0);
+        }
     }
 
     pub async fn terminate(&mut self) {
