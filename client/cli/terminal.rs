@@ -16,8 +16,9 @@ pub fn write(bytes: &[u8]) -> Result<(), Failure> {
 
 /// A line for people, on stderr.
 pub fn note(line: impl Display) {
+    // In one write, so that stdout cannot get into the line where both are copied to one place, as by `kubectl exec`.
     // There is nowhere to report that stderr is closed.
-    writeln!(io::stderr(), "{}", escaped(&line.to_string())).ok();
+    io::stderr().write_all((escaped(&line.to_string()) + "\n").as_bytes()).ok();
 }
 
 /// Text with its control characters written out.

@@ -75,5 +75,5 @@ async fn install(folder: &Path, and_wait: bool) -> Result<(), Error> {
 }
 
 fn say(line: &str) {
-    writeln!(io::stderr(), "{line}").ok();
+    io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }

@@ -34,7 +34,7 @@ pub struct Error {
 
 /// Reports what does not fail the call. Runtimes copy stderr to their log.
 pub fn warn(problem: impl Display) {
-    writeln!(io::stderr(), "cidrd-cni: warning: {problem}").ok();
+    io::stderr().write_all(format!("cidrd-cni: warning: {problem}\n").as_bytes()).ok();
 }
 
 impl Error {
