@@ -231,6 +231,7 @@ impl Client {
         let mut pauses = backoff();
         // An early try that may have been applied must not be hidden by a later one that was not.
         let mut in_doubt = None;
+        let mut last_failure = None;
         let mut patience = FIRST_PATIENCE.min(self.deadline / self.servers.len() as u32);
         let may_move_on = retry == Retry::Always && self.servers.len() > 1;
         loop {
@@ -248,9 +249,15 @@ impl Client {
                     self.current.compare_exchange(at, next, Ordering::Relaxed, Ordering::Relaxed).ok();
                 }
                 let may_repeat = error.was_not_delivered() || (retry == Retry::Always && error.is_unavailable());
-                if !may_repeat || (error.reason() == Reason::TimedOut && until == deadline) {
+                if error.reason() == Reason::TimedOut && until == deadline {
+                    // The deadline can cut the last try short, and an earlier one then tells what is wrong.
+                    let with_cause = |cause| Error::new(Reason::TimedOut, format!("{error}; before that: {cause}"));
+                    return Err(last_failure.map_or_else(|| error.clone(), with_cause));
+                }
+                if !may_repeat {
                     return Err(error);
                 }
+                last_failure = Some(error.clone());
                 let slot = if error.was_not_delivered() { &mut failure } else { &mut in_doubt };
                 *slot = Some(error);
             }
