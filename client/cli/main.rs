@@ -1,7 +1,6 @@
 //! `cidrctl`, the command line for operators. One file has each verb; only this one prints errors.
 
 mod adopt;
-mod adopt_file;
 mod allocate;
 mod apply;
 mod backup;
@@ -12,7 +11,6 @@ mod history;
 mod input;
 mod list;
 mod map;
-mod mask;
 mod output;
 mod pool;
 mod release;
@@ -80,8 +78,8 @@ enum Command {
     /// Create, show, change and delete pools
     #[command(subcommand, visible_alias = "pools")]
     Pool(pool::Command),
-    /// Make the pools match a YAML file
-    Apply(apply::Flags),
+    #[command(flatten)]
+    Plan(apply::Command),
     /// Grant an owner blocks, or show those that it already has
     Allocate(allocate::Flags),
     /// Record blocks that are already in use, one owner's or a spreadsheet's
@@ -153,7 +151,7 @@ async fn run(session: &Session, command: Command) -> Result<(), Failure> {
     }
     match command {
         Command::Pool(command) => pool::run(session, command).await,
-        Command::Apply(flags) => apply::run(session, flags).await,
+        Command::Plan(command) => apply::run(session, command).await,
         Command::Allocate(flags) => allocate::run(session, flags).await,
         Command::Adopt(flags) => adopt::run(session, flags).await,
         Command::Update(flags) => update::run(session, flags).await,
@@ -183,10 +181,10 @@ fn warn_of_unused_flags(command: &Command, matches: &ArgMatches) {
     let has_all_spaces = matches!(verb.try_get_one::<bool>("all_spaces"), Ok(Some(true)));
     let only_reads = match command {
         Command::Pool(command) => matches!(command, pool::Command::Get { .. } | pool::Command::List { .. }),
+        Command::Plan(command) => command.only_reads(),
         _ => !matches!(
             command,
-            Command::Apply(_)
-                | Command::Allocate(_)
+            Command::Allocate(_)
                 | Command::Adopt(_)
                 | Command::Update(_)
                 | Command::Transfer(_)

@@ -16,6 +16,18 @@ use crate::{
     terminal::{escaped, note},
 };
 
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make the pools match a YAML file
+    Apply(Flags),
+}
+
+impl Command {
+    pub fn only_reads(&self) -> bool {
+        !matches!(self, Self::Apply(_))
+    }
+}
+
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   cidrctl apply -f pools.yaml --dry-run
@@ -54,7 +66,7 @@ struct Applied {
     changes: Vec<String>,
 }
 
-pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
+pub async fn run(session: &Session, Command::Apply(flags): Command) -> Result<(), Failure> {
     let in_file = |problem: String| Failure::input(format!("{}: {problem}", flags.file.display()));
     let documents = serde_saphyr::from_multiple::<File>(&input::read_text(&flags.file)?);
     let documents = documents.map_err(|error| in_file(error.without_snippet().to_string()))?;

@@ -1,5 +1,7 @@
 //! The CSV files that teams keep: owner, CIDR and space columns, and any others as labels.
 
+mod mask;
+
 use std::{
     collections::{BTreeSet, HashMap},
     io,
@@ -8,7 +10,7 @@ use std::{
 
 use cidrd::{Allocation, Cidr, Labels};
 
-use crate::{mask, terminal::is_dangerous};
+use crate::terminal::is_dangerous;
 
 const DELIMITERS: [u8; 3] = *b",;\t";
 /// A cell that starts with one of these is a formula to a spreadsheet, unless an apostrophe comes first.

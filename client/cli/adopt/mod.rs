@@ -1,5 +1,7 @@
 //! `cidrctl adopt`.
 
+mod file;
+
 use std::{
     io::{self, IsTerminal},
     path::PathBuf,
@@ -7,8 +9,8 @@ use std::{
 
 use cidrd::{AdoptRequest, Allocation, Cidr, wire::listed};
 
+use self::file::{overlap, warn_of_conflicts};
 use crate::{
-    adopt_file::{self, overlap, warn_of_conflicts},
     allocate::{Details, Precondition, warn_of_expiry_in_use},
     failure::Failure,
     input,
@@ -55,7 +57,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     (request.labels, request.refuse_overlap) = (input::labels(flags.label), flags.refuse_overlap);
     (request.ttl, request.description) = flags.details.checked(session).await?;
     if let Some(path) = &flags.file {
-        return adopt_file::run(session, path, &request).await;
+        return file::run(session, path, &request).await;
     }
     (request.revision, request.uid) = (flags.precondition.revision(), flags.precondition.uid);
     // Unless a loss is announced below, none may happen, even if the owner is granted a block meanwhile.
@@ -78,7 +80,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     warn_of_expiry_in_use(&adopted.allocation);
     session.note_dry_run();
     session.out.allocation(&adopted.allocation)?;
-    adopt_file::check_late_overlaps(flags.refuse_overlap, std::slice::from_ref(&adopted))
+    file::check_late_overlaps(flags.refuse_overlap, std::slice::from_ref(&adopted))
 }
 
 fn add_held(request: &mut AdoptRequest, held: &Allocation) {

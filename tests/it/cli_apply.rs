@@ -1,0 +1,1 @@
+//! The plan in a file: apply, diff and plan.

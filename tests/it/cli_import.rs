@@ -1,0 +1,1 @@
+//! Bringing in a plan from NetBox, phpIPAM or a workbook.

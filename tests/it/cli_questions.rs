@@ -1,0 +1,1 @@
+//! Asking the plan: tree, free, whois and forecast.

@@ -1,0 +1,1 @@
+//! Callers that prove themselves with a signed token.

@@ -1,0 +1,1 @@
+//! Changing the shape of a plan that is in use.
