@@ -63,6 +63,12 @@ impl Filter {
         Self { selector, ..self }
     }
 
+    /// Only what overlaps this address or CIDR.
+    #[must_use]
+    pub fn address(self, address: Cidr) -> Self {
+        Self { address: Some(address), ..self }
+    }
+
     /// Whether an allocation passes.
     pub fn matches(&self, allocation: &Allocation) -> bool {
         self.space.as_ref().is_none_or(|space| *space == allocation.space)
@@ -79,7 +85,8 @@ impl Filter {
             || event.pool.iter().flat_map(|change| change.sides()).any(|pool| self.matches_pool(pool))
     }
 
-    fn matches_pool(&self, Pool { spec, .. }: &Pool) -> bool {
+    /// Whether a pool passes. A pool has no owner.
+    pub fn matches_pool(&self, Pool { spec, .. }: &Pool) -> bool {
         self.owner.is_none()
             && self.owner_prefix.is_none()
             && self.space.as_ref().is_none_or(|space| *space == spec.space)

@@ -65,6 +65,13 @@ impl Client {
         Ok(all_pages!(self, list_pools, request, pools).0)
     }
 
+    /// The pools that pass a filter, by space and name.
+    pub async fn find_pools(&self, filter: &Filter) -> Result<List<Pool>, Error> {
+        let mut list = self.list_pools(filter.space.as_deref()).await?;
+        list.items.retain(|pool| filter.matches_pool(pool));
+        Ok(list)
+    }
+
     /// The allocations that pass a filter, by space and owner.
     pub async fn list_allocations(&self, filter: &Filter) -> Result<List<Allocation>, Error> {
         let request = proto::ListAllocationsRequest {
