@@ -10,7 +10,6 @@ mod agent_flags;
 #[cfg(feature = "gcp")]
 mod agent_gce;
 mod agent_host_prefix;
-mod agent_pods;
 mod agent_pools;
 mod agent_repair;
 mod api;
@@ -40,9 +39,7 @@ mod examples;
 mod expiry;
 mod faults;
 mod history;
-mod host;
 mod install;
-mod issuers;
 mod layers;
 mod links;
 mod monitoring;

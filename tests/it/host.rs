@@ -1,1 +1,0 @@
-//! The process on each host.

@@ -1,1 +1,0 @@
-//! Callers that prove themselves with a signed token.
