@@ -61,7 +61,7 @@ struct GlobalFlags {
     #[arg(long, global = true, env = "CIDRD_SPACE", default_value = DEFAULT_SPACE, value_name = "NAME")]
     #[arg(value_parser = input::name)]
     space: String,
-    /// How to print results; csv is for allocations only
+    /// How to print results; csv is for allocations and pools
     #[arg(short, long, global = true, env = "CIDRD_OUTPUT", default_value = "table", value_name = "FORMAT")]
     output: Format,
     /// Check and show a change, but do not make it
@@ -135,7 +135,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(session: &Session, command: Command) -> Result<(), Failure> {
-    let gives_allocations = matches!(
+    let has_csv = matches!(
         command,
         Command::List(_)
             | Command::Get(_)
@@ -144,7 +144,7 @@ async fn run(session: &Session, command: Command) -> Result<(), Failure> {
             | Command::Update(_)
             | Command::Transfer(_)
     );
-    if session.out.format == Format::Csv && !gives_allocations {
+    if session.out.format == Format::Csv && !has_csv {
         return Err(Failure::input(
             "-o csv is for list, get, whois, allocate, update and transfer; use table, json or yaml",
         ));

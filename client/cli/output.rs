@@ -15,24 +15,30 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Table,
+    /// A table with every column
+    Wide,
     Json,
     Yaml,
     Csv,
 }
 
 pub struct Output {
+    /// Never `Wide`, which is a `Table` with `is_wide`.
     pub format: Format,
+    #[allow(dead_code)]
+    pub is_wide: bool,
 }
 
 impl Output {
     pub fn new(format: Format) -> Self {
-        Self { format }
+        let is_wide = format == Format::Wide;
+        Self { format: if is_wide { Format::Table } else { format }, is_wide }
     }
 
     /// Prints a result for people, or for programs.
     pub fn show(&self, text: impl FnOnce() -> String, data: impl FnOnce() -> Value) -> Result<(), Failure> {
         match self.format {
-            Format::Table | Format::Csv => write(text().as_bytes()),
+            Format::Table | Format::Wide | Format::Csv => write(text().as_bytes()),
             Format::Json => write(json_text(format!("{:#}\n", data())).as_bytes()),
             Format::Yaml => write(yaml_text(&data())?.as_bytes()),
         }
@@ -43,7 +49,7 @@ impl Output {
         match self.format {
             Format::Json => write(json_text(format!("{}\n", data())).as_bytes()),
             Format::Yaml => write(format!("---\n{}", yaml_text(&data())?).as_bytes()),
-            Format::Table | Format::Csv => self.show(text, data),
+            Format::Table | Format::Wide | Format::Csv => self.show(text, data),
         }
     }
 
