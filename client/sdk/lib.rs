@@ -51,8 +51,8 @@ pub use model::{
     filter::Filter,
     labels::Labels,
     pool::{
-        CreatePoolRequest, DeletePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, SavedPool, Strategy,
-        UpdatePoolRequest, Usage,
+        AppliedPools, ApplyPoolsRequest, CreatePoolRequest, DeletePoolRequest, Management, Pool, PoolField, PoolKind,
+        PoolSpec, SavedPool, Strategy, UpdatePoolRequest, Usage,
     },
     revision::Revision,
     selector::{Selector, SelectorError},

@@ -1,6 +1,7 @@
 //! Who may do what.
 
 mod policy;
+mod pools;
 mod redact;
 mod scope;
 mod tls;

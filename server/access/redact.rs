@@ -40,12 +40,20 @@ impl Scope {
 
     pub fn redact_refusal(&self, ledger: &Ledger, space: &str, mut refusal: Refusal) -> Refusal {
         match &mut refusal {
-            Refusal::BlockTaken { holder, .. } | Refusal::RangeInUse { holder, .. }
+            Refusal::InPool { space, pool, refusal } => {
+                **refusal = self.redact_refusal(ledger, space, Refusal::clone(refusal));
+                self.redact_pool_name(space, pool);
+            }
+            Refusal::BlockTaken { holder, .. }
+            | Refusal::BlockPartlyInside { holder, .. }
+            | Refusal::BlockNotAbsorbed { holder, .. }
+            | Refusal::RangeInUse { holder, .. }
                 if !self.sees_holder(ledger, space, holder) =>
             {
                 *holder = OUT_OF_SCOPE.into();
             }
             Refusal::PoolOverlap { pool, .. }
+            | Refusal::PoolPartlyInside { pool, .. }
             | Refusal::PoolHasChildren { child: pool, .. }
             | Refusal::BlockDelegated { child: pool, .. } => self.redact_pool_name(space, pool),
             _ => {}

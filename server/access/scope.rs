@@ -1,6 +1,6 @@
 //! What one caller may see and change.
 
-use cidrd::{AdoptRequest, Allocation, Change, Event, Pool, PoolSpec};
+use cidrd::{AdoptRequest, Allocation, Change, Event, Pool};
 
 use crate::ledger::Ledger;
 
@@ -93,18 +93,6 @@ impl Scope {
         self.check(allows(&self.pools, pool), || format!("use pool {pool:?}"))
     }
 
-    /// Carving takes from the parent, so that must be in scope too.
-    pub fn check_pool_and_parent(&self, spec: &PoolSpec) -> Result<(), Denied> {
-        [&spec.name].into_iter().chain(&spec.parent).try_for_each(|pool| self.check_pool(&spec.space, pool))
-    }
-
-    /// For a pool that exists. The refusal does not name the parent, which the caller may not see.
-    pub fn check_parent(&self, spec: &PoolSpec) -> Result<(), Denied> {
-        self.check(spec.parent.iter().all(|parent| allows(&self.pools, parent)), || {
-            format!("take more from the parent of pool {:?}", spec.name)
-        })
-    }
-
     pub fn check_owner(&self, ledger: &Ledger, space: &str, owner: &str) -> Result<(), Denied> {
         self.check_space(space)?;
         self.check(self.has_owner(owner) && (self.is_unbounded() || self.sees_holder(ledger, space, owner)), || {
@@ -132,21 +120,6 @@ impl Scope {
             })?;
         }
         Ok(())
-    }
-
-    /// A pool takes in the blocks that are held inside its ranges, and its admins could then release them.
-    pub fn check_new_ranges(&self, ledger: &Ledger, spec: &PoolSpec) -> Result<(), Denied> {
-        // An owner prefix guards other owners wherever their blocks are, but not from being adopted over.
-        if !self.adopts_only_in_pools && (self.pools.is_none() || self.owner_prefix.is_some()) {
-            return Ok(());
-        }
-        spec.ranges.iter().try_for_each(|&range| {
-            // A larger block stays outside the pool, but a confined caller could then adopt inside it.
-            let is_safe = |(block, holder)| self.sees(holder) || !(range.contains(block) || self.adopts_only_in_pools);
-            self.check(ledger.holders_outside_pools(&spec.space, range).all(is_safe), || {
-                format!("put {range} in a pool, since someone outside its scope holds a block there")
-            })
-        })
     }
 
     pub fn sees_holder(&self, ledger: &Ledger, space: &str, owner: &str) -> bool {

@@ -101,8 +101,8 @@ impl Importer {
             return Err(BackupError::Line { number: self.line_number, problem });
         }
         for allocation in &mut facts.allocations {
-            let own = allocation.restored_revision.or(allocation.revision.number().try_into().ok());
-            allocation.restored_revision = own.filter(|_| self.history_until.is_some());
+            let own = allocation.history_start.or(allocation.revision.number().try_into().ok());
+            allocation.history_start = own.filter(|_| self.history_until.is_some());
             allocation.revision = revision.clone();
             // The backup misses the renewals that were made after it.
             expiry::extend(allocation, now);

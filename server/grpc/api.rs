@@ -25,7 +25,7 @@ use super::{
     budget::{Account, Hold},
     connection::ConnectionInfo,
 };
-use crate::service::{Error, MESSAGE_BYTES, Messages, Reply, Service};
+use crate::service::{Error, Messages, Reply, Service, most_bytes};
 
 const ERROR_DOMAIN: &str = "cidrd.io";
 /// Before each message stand a byte that is 0 unless it is compressed, and four bytes of length.
@@ -61,7 +61,7 @@ async fn answer(service: Service, request: Request<Body>) -> Result<Response<Bod
         return Err(Error::without_reason(Code::Unimplemented, "this server takes no compressed requests"));
     }
     let method = head.uri.path().rsplit('/').next().unwrap_or_default();
-    let replies = match service.call(method, peer, &head.headers, requests(body, account)).await? {
+    let replies = match service.call(method, peer, &head.headers, requests(body, account, most_bytes(method))).await? {
         Reply::One(message) => stream::iter([Ok(message)]).boxed(),
         Reply::Stream(messages) => {
             let buffer = account.hold(service.stream_buffer_bytes());
@@ -74,10 +74,10 @@ async fn answer(service: Service, request: Request<Body>) -> Result<Response<Bod
 }
 
 /// Not tonic's decoder, which makes room for a message before anyone can be charged for it.
-fn requests(body: Body, account: &Arc<Account>) -> Messages {
+fn requests(body: Body, account: &Arc<Account>, most_bytes: usize) -> Messages {
     let reader = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
     // A message stays charged until the next one starts, or the requests end.
-    let next = |(mut reader, account, last): (StreamReader<_, Bytes>, Arc<Account>, Option<Hold>)| async move {
+    let next = move |(mut reader, account, last): (StreamReader<_, Bytes>, Arc<Account>, Option<Hold>)| async move {
         if reader.fill_buf().await.map_err(|_| Error::incomplete())?.is_empty() {
             return Ok(None);
         }
@@ -87,8 +87,8 @@ fn requests(body: Body, account: &Arc<Account>) -> Messages {
             [0, length @ ..] => u32::from_be_bytes(length) as usize,
             _ => return Err(Error::malformed("the message is compressed")),
         };
-        if length > MESSAGE_BYTES {
-            return Err(Error::too_large(MESSAGE_BYTES, "bytes"));
+        if length > most_bytes {
+            return Err(Error::too_large(most_bytes, "bytes"));
         }
         drop(last);
         let hold = account.hold(length);

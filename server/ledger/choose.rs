@@ -71,13 +71,12 @@ impl<'a> Chooser<'a> {
             return Ok(vec![find(name)?]);
         }
         let selects = |spec: &PoolSpec| {
-            spec.auto_select
-                && (self.may_choose)(&spec.name)
+            (self.may_choose)(&spec.name)
                 && !spec.draining
                 && self.request.match_kind.is_none_or(|kind| kind == spec.kind)
                 && spec.selector.matches(&self.request.match_labels)
         };
-        let mut pools: Vec<_> = self.space.pools().filter(|state| selects(state.spec())).collect();
+        let mut pools: Vec<_> = self.space.auto_selected().filter(|state| selects(state.spec())).collect();
         // The sort is stable, and the pools came by name.
         pools.sort_by_key(|state| Reverse((state.spec().priority, state.spec().selector.len())));
         pools.extend(self.request.fallback_pool.as_ref().map(find).transpose()?);
@@ -138,15 +137,14 @@ impl<'a> Chooser<'a> {
         if let Some((block, holder)) = self.space.held().overlapping(cidr).next() {
             return Err(Refusal::BlockTaken { cidr, block, holder: holder.to_string() });
         }
-        let mut delegations = self.space.delegations(&state.spec().name);
         if state.grantable.containing(cidr).is_none()
-            && let Some((_, child)) = delegations.find(|(range, _)| range.overlaps(cidr))
+            && let Some((_, child)) = self.space.children_in(&state.spec().name, cidr).next()
         {
             return Err(Refusal::BlockDelegated { cidr, child: child.spec().name.clone() });
         }
         let mut cooling = self.space.cooling().overlapping(cidr);
         let why = if state.grantable.containing(cidr).is_none() {
-            self.why_not_grantable(state.spec(), cidr)
+            self.why_not_grantable(state, cidr)
         } else if let Some((_, end)) = cooling.find(|(block, _)| block.owner != self.request.owner) {
             format!("was freed by another owner, and cools down until {}", humantime::format_rfc3339_seconds(*end))
         } else if let Some((avoided, ())) = self.avoid.overlapping(cidr).next() {
@@ -157,13 +155,14 @@ impl<'a> Chooser<'a> {
         Err(Refusal::BlockUnavailable { cidr, why })
     }
 
-    fn why_not_grantable(&self, spec: &PoolSpec, cidr: Cidr) -> String {
+    fn why_not_grantable(&self, state: &PoolState, cidr: Cidr) -> String {
+        let spec = state.spec();
         let mut exclusions = self.space.lineage(&spec.name).flat_map(|state| &state.spec().exclusions);
         if !covers(spec, cidr) {
             format!("is not within a range of pool {:?}", spec.name)
         } else if let Some(span) = exclusions.find(|span| span.overlaps(cidr)) {
             format!("overlaps the exclusion {span}")
-        } else if spec.reserved_addresses().any(|address| cidr.contains(address.into())) {
+        } else if self.space.subnet_of(state).is_some_and(|subnet| subnet.reserved_in(cidr).next().is_some()) {
             "is a network, broadcast or gateway address".into()
         } else {
             "is in a draining range".into()

@@ -39,6 +39,10 @@ impl Cooling {
         self.by_address.overlapping(cidr).filter_map(|(found, ())| self.blocks.get(&found).map(Arc::as_ref))
     }
 
+    pub fn index(&self) -> &CidrIndex<()> {
+        &self.by_address
+    }
+
     pub fn snapshot(&self) -> CoolingBlocks {
         self.blocks.clone()
     }

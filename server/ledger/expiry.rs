@@ -56,16 +56,6 @@ impl Ledger {
 }
 
 impl Space {
-    /// The owners that would expire, were this pool not paused.
-    pub fn expiring_in(&self, pool: &str) -> BTreeSet<Arc<str>> {
-        let ranges = self.pool(pool).into_iter().flat_map(|state| &state.spec().ranges);
-        let owners = ranges.flat_map(|&range| self.held().within(range)).map(|(_, owner)| owner);
-        let is_affected = |held: &Arc<Allocation>| {
-            held.expiry.is_some() && held.blocks.iter().any(|block| block.pool.as_deref() == Some(pool))
-        };
-        owners.filter(|owner| self.allocations().get(*owner).is_some_and(is_affected)).cloned().collect()
-    }
-
     /// Their renewals may have been lost with the store that a backup replaced, so each that is no longer paused gets
     /// a full `ttl` again.
     pub fn extend_resumed(&mut self, owners: BTreeSet<Arc<str>>, now: SystemTime) -> Vec<Write> {

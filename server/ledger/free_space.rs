@@ -49,6 +49,25 @@ impl FreeSpace {
         }
     }
 
+    /// Replaces what is free in `window` with `part`, which lies within it, merging as far as `boundary`.
+    pub fn replace(&mut self, window: Cidr, part: Self, boundary: Cidr) {
+        self.remove(window);
+        if self.holes.is_empty() {
+            *self = part;
+        } else if part.containing(window).is_some() {
+            self.insert(window, boundary);
+        } else {
+            part.holes.into_iter().for_each(|(size, starts)| self.holes.entry(size).or_default().extend(starts));
+        }
+    }
+
+    /// Every free block, largest first.
+    pub fn holes(&self) -> impl Iterator<Item = Cidr> {
+        self.holes.iter().flat_map(|(&(family, length), starts)| {
+            starts.iter().map(move |&start| Cidr::from_bits(family, start, length))
+        })
+    }
+
     /// The hole that `block` lies in, if all of it is free.
     pub fn containing(&self, block: Cidr) -> Option<Cidr> {
         self.fitting(block.family(), block.prefix_length()).find_map(|(length, starts)| {

@@ -126,7 +126,7 @@ impl Ledger {
     ) -> Allocation {
         let new = || Allocation::new(claim.space.to_owned(), claim.owner.to_owned(), call.now);
         let mut allocation = held.cloned().unwrap_or_else(new);
-        (allocation.revision, allocation.restored_revision) = (self.next_revision(), None);
+        (allocation.revision, allocation.history_start) = (self.next_revision(), None);
         // A new incarnation did not ask for its predecessor's expiry, and may be a Node that must never lose its range.
         allocation.expiry.take_if(|_| claim.uid.is_some() && *claim.uid != allocation.uid);
         allocation.expiry = claim.ttl.map(|ttl| expiry::after(ttl, call.now)).or(allocation.expiry);
@@ -166,7 +166,7 @@ impl Ledger {
 
     pub(super) fn change_allocation(&mut self, mut event: Event, change: Change<Allocation>, cursors: Vec<Cursor>) {
         let subject = change.subject();
-        let cooling_since = (event.cause != Some(Cause::Transferred)).then_some(event.time);
+        let cooling_since = (!matches!(event.cause, Some(Cause::Transferred | Cause::MadePool))).then_some(event.time);
         let mut writes = self.in_space(&subject.space, |space| {
             cursors.iter().for_each(|cursor| space.move_cursor(cursor));
             space.set_allocation(&subject.owner, change.after().cloned(), cooling_since)

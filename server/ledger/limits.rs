@@ -1,10 +1,10 @@
 //! What a request may contain. These checks need no state, so they run before a request is queued.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use cidrd::{
-    AdoptRequest, AllocateRequest, Family, Filter, Labels, PoolSpec, ReleaseRequest, TransferRequest,
-    UpdateAllocationRequest, wire::excerpt,
+    AdoptRequest, AllocateRequest, ApplyPoolsRequest, CreatePoolRequest, Family, Filter, Labels, PoolSpec,
+    ReleaseRequest, TransferRequest, UpdateAllocationRequest, wire::excerpt,
 };
 
 use super::Refusal;
@@ -24,6 +24,10 @@ pub const TTL: Duration = Duration::from_secs(3650 * 86_400);
 pub const DESCRIPTION_BYTES: usize = 1024;
 pub const MATCH_LABELS: usize = 1024;
 pub const AVOIDED: usize = 16_384;
+/// How deep child pools may nest, the top pool included.
+pub const DEPTH: usize = 16;
+/// The allocations that one transaction may put in other pools. Each has an event.
+pub const MOVED: usize = 1_000_000;
 
 pub fn at_most(field: &'static str, actual: usize, limit: usize, unit: &'static str) -> Result<(), Refusal> {
     if actual > limit { Err(Refusal::OverLimit { field, actual, limit, unit }) } else { Ok(()) }
@@ -66,6 +70,28 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Refusal> {
         text("management.manager", &management.manager, UID_BYTES)?;
         at_most("management.ranges", management.ranges.len(), RANGES, "entries")?;
         at_most("management.exclusions", management.exclusions.len(), MANAGED_EXCLUSIONS, "entries")?;
+    }
+    Ok(())
+}
+
+pub fn create_pool(request: &CreatePoolRequest) -> Result<(), Refusal> {
+    request.reservation.iter().try_for_each(|owner| text("reservation", owner, OWNER_BYTES))?;
+    pool(&request.spec)
+}
+
+pub fn apply_pools(request: &ApplyPoolsRequest) -> Result<(), Refusal> {
+    let created = request.create.iter().map(|it| (&it.spec.space, &it.spec.name, create_pool(it)));
+    let updated = request.update.iter().map(|it| (&it.spec.space, &it.spec.name, pool(&it.spec)));
+    let deleted = request.delete.iter().map(|it| {
+        let dissolves = Refusal::invalid("dissolve", "is for DeletePool alone; give the children their new parent");
+        (&it.space, &it.name, if it.dissolve { Err(dissolves) } else { pool_name(&it.space, &it.name) })
+    });
+    let mut seen = BTreeSet::new();
+    for (space, name, outcome) in created.chain(updated).chain(deleted) {
+        outcome.map_err(|refusal| refusal.in_pool(&excerpt(space), &excerpt(name)))?;
+        if !seen.insert((space, name)) {
+            return Err(Refusal::invalid("name", "stands in the request twice").in_pool(space, name));
+        }
     }
     Ok(())
 }

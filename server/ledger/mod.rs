@@ -16,12 +16,14 @@ mod pool_rules;
 mod pool_state;
 mod pools;
 mod refusal;
+mod reshape;
 mod snapshot;
 mod space;
 #[cfg(test)]
 mod tests;
 mod transaction;
 mod updates;
+mod walk;
 
 use std::{collections::BTreeMap, mem, sync::Arc, time::SystemTime};
 

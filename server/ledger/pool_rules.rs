@@ -1,4 +1,4 @@
-//! What makes a pool's settings valid, alone and among its neighbours.
+//! What makes a pool's settings valid in themselves.
 
 use std::net::IpAddr;
 
@@ -7,10 +7,7 @@ use cidrd::{
     wire::{excerpt, listed},
 };
 
-use super::{Refusal, limits, space::Space};
-
-/// How deep child pools may nest, the top pool included.
-const DEPTH: usize = 16;
+use super::{Refusal, limits};
 
 /// Checks a pool's settings against each other, and spells out its default sizes.
 pub fn validate(spec: &mut PoolSpec) -> Result<(), Refusal> {
@@ -92,35 +89,13 @@ pub fn gateways_after(before: &PoolSpec, ranges: &[Cidr]) -> Vec<IpAddr> {
     gateways
 }
 
-/// Checks that a pool lies within its parent, and overlaps no pool but its ancestors and descendants.
-pub fn check_nesting(space: &Space, spec: &PoolSpec) -> Result<(), Refusal> {
-    let ancestors: Vec<_> =
-        spec.parent.iter().flat_map(|parent| space.lineage(parent)).map(|state| state.spec()).collect();
-    limits::at_most("parent", ancestors.len() + 1, DEPTH, "levels")?;
-    if let Some(parent) = &spec.parent {
-        let not_found = || Refusal::PoolNotFound { space: spec.space.clone(), pool: parent.clone() };
-        let parent = ancestors.first().ok_or_else(not_found)?;
-        if parent.kind != PoolKind::Blocks {
-            let problem = "grants single addresses, so nothing can be carved from it".into();
-            return Err(Refusal::PoolMismatch { pool: parent.name.clone(), problem });
-        }
-        if let Some(range) = spec.ranges.iter().find(|&&range| !covers(parent, range)) {
-            return Err(Refusal::invalid(
-                "ranges",
-                format!("{range} is not within a range of the parent {:?}", parent.name),
-            ));
-        }
-    }
-    for &range in &spec.ranges {
-        for (other_range, other) in space.ranges_overlapping(range) {
-            let pool = &other.spec().name;
-            let is_ancestor = ancestors.iter().any(|ancestor| ancestor.name == *pool);
-            if !is_ancestor && !space.lineage(pool).any(|state| state.spec().name == spec.name) {
-                return Err(Refusal::PoolOverlap { range, other_range, pool: pool.clone() });
-            }
-        }
-    }
-    Ok(())
+pub fn ranges_of(spec: Option<&PoolSpec>) -> &[Cidr] {
+    spec.map_or(&[], |spec| &spec.ranges)
+}
+
+/// The ranges that make no new grants because they or the pool are draining.
+pub fn draining_ranges(spec: &PoolSpec) -> &[Cidr] {
+    if spec.draining { &spec.ranges } else { &spec.draining_ranges }
 }
 
 pub fn covers(spec: &PoolSpec, cidr: Cidr) -> bool {

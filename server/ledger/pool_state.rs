@@ -1,28 +1,48 @@
 //! One pool, with what is derived from it.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use cidrd::{Cidr, Family, Pool, PoolSpec, Span, Strategy, Usage};
 
 use super::free_space::{FreeSpace, Wanted};
 
+/// Each of the four layers of free space is the one before it, less something. Equal layers share their memory.
+#[derive(Default)]
 pub struct PoolState {
     pub pool: Arc<Pool>,
-    /// What the pool would offer if nothing were held or cooling.
-    pub grantable: FreeSpace,
-    pub free: FreeSpace,
+    /// Its ranges, less exclusions and its subnet's gateway, network and broadcast addresses.
+    pub usable: Arc<FreeSpace>,
+    /// Less its children's ranges.
+    pub undelegated: Arc<FreeSpace>,
+    /// Less what is draining: what the pool would offer if nothing were held or cooling.
+    pub grantable: Arc<FreeSpace>,
+    pub free: Arc<FreeSpace>,
     pub cursors: BTreeMap<Family, Cidr>,
-    /// The figures that change only with the pool's settings.
+    /// The figures that change only with the settings of pools.
     capacity: Vec<Usage>,
     /// By range. Pairing them takes too long to repeat for each block.
     gateways: BTreeMap<Cidr, IpAddr>,
+    /// In address order, with those that overlap joined.
+    exclusions: Vec<Span>,
+    reserved: BTreeSet<IpAddr>,
 }
 
 impl PoolState {
-    /// A pool that offers nothing until [`Self::derive_free_space`].
-    pub fn new(pool: Arc<Pool>) -> Self {
-        let (grantable, free, cursors, capacity) = Default::default();
-        Self { gateways: pool.spec.gateways_by_range().collect(), pool, grantable, free, cursors, capacity }
+    /// Replaces the settings. The layers stay as they are until they are laid out.
+    pub fn set_pool(&mut self, pool: Arc<Pool>) {
+        self.gateways = pool.spec.gateways_by_range().collect();
+        self.reserved = pool.spec.reserved_addresses().collect();
+        self.exclusions.clone_from(&pool.spec.exclusions);
+        self.exclusions.sort();
+        self.exclusions.dedup_by(|next, kept| {
+            let joined = Span::new(kept.first(), kept.last().max(next.last())).ok();
+            joined.filter(|_| next.first() <= kept.last()).map(|joined| *kept = joined).is_some()
+        });
+        self.pool = pool;
     }
 
     pub fn gateway_of(&self, range: Cidr) -> Option<IpAddr> {
@@ -33,46 +53,62 @@ impl PoolState {
         &self.pool.spec
     }
 
-    /// Works out what is grantable, given the exclusions of the pool and its ancestors and its children's ranges.
-    /// Everything grantable is then free.
-    pub fn derive_free_space(&mut self, exclusions: &[Span], children: &[Cidr]) {
-        let spec = &self.pool.spec;
-        let mut space = FreeSpace::of(spec.ranges.iter().copied());
-        let mut capacity: Vec<_> = spec.families().map(|f| Usage::empty(f, spec.prefix_length(f))).collect();
-        let count = |space: &FreeSpace, usage: &Usage| space.count(usage.family, usage.prefix_length);
-        for usage in &mut capacity {
-            usage.total = count(&space, usage);
-            usage.free = usage.total.clone();
+    /// The parts of its own exclusions that lie in `window`.
+    pub fn exclusions_in(&self, window: Cidr) -> impl Iterator<Item = Span> {
+        let first = self.exclusions.partition_point(|span| span.last() < window.address());
+        self.exclusions[first..].iter().map_while(move |&span| clipped(span, window))
+    }
+
+    /// Its gateway, network and broadcast addresses in `window`. Those of a slice mean nothing: ask its subnet.
+    pub fn reserved_in(&self, window: Cidr) -> impl Iterator<Item = IpAddr> {
+        self.reserved.range(window.address()..=window.last_address()).copied()
+    }
+
+    /// Replaces each layer within `window`, from `usable` to `free`.
+    pub fn replace_layers(&mut self, window: Cidr, parts: [FreeSpace; 4]) {
+        let boundary = self.spec().ranges.iter().copied().find(|range| range.contains(window)).unwrap_or(window);
+        let layers = [&mut self.usable, &mut self.undelegated, &mut self.grantable, &mut self.free];
+        for (layer, part) in layers.into_iter().zip(parts) {
+            Arc::make_mut(layer).replace(window, part, boundary);
         }
+    }
 
-        let mut set_aside = |blocks: &mut dyn Iterator<Item = Cidr>, figure: fn(&mut Usage) -> &mut cidrd::Count| {
-            blocks.for_each(|block| space.remove(block));
-            for usage in &mut capacity {
-                let left = count(&space, usage);
-                *figure(usage) = &usage.free - &left;
-                usage.free = left;
+    /// Once the layers are up to date.
+    pub fn finish_layout(&mut self) {
+        let mut previous = self.usable.clone();
+        for layer in [&mut self.undelegated, &mut self.grantable, &mut self.free] {
+            if *layer == previous {
+                *layer = previous;
             }
-        };
-        let draining = if spec.draining { &spec.ranges } else { &spec.draining_ranges };
-        set_aside(
-            &mut exclusions.iter().flat_map(|span| span.cidrs()).chain(spec.reserved_addresses().map(Cidr::from)),
-            |u| &mut u.excluded,
-        );
-        set_aside(&mut children.iter().copied(), |u| &mut u.delegated);
-        set_aside(&mut draining.iter().copied(), |u| &mut u.draining);
+            previous = layer.clone();
+        }
+        let spec = &self.pool.spec;
+        let whole = FreeSpace::of(spec.ranges.iter().copied());
+        let capacity = spec.families().map(|family| {
+            let mut usage = Usage::empty(family, spec.prefix_length(family));
+            let [total, usable, undelegated, grantable] = [&whole, &*self.usable, &*self.undelegated, &*self.grantable]
+                .map(|layer| layer.count(family, usage.prefix_length));
+            (usage.excluded, usage.delegated) = (&total - &usable, &usable - &undelegated);
+            (usage.draining, usage.total) = (&undelegated - &grantable, total);
+            usage
+        });
+        self.capacity = capacity.collect();
+    }
 
-        self.free = space.clone();
-        self.grantable = space;
-        self.capacity = capacity;
+    pub fn take(&mut self, block: Cidr) {
+        Arc::make_mut(&mut self.free).remove(block);
     }
 
     /// Frees whatever is grantable in `window`, and then takes `obstacles` out again.
     pub fn refresh(&mut self, window: Cidr, obstacles: &[Cidr]) {
-        self.free.remove(window);
-        for grantable in self.grantable.overlapping(window) {
-            self.free.insert(if grantable.contains(window) { window } else { grantable }, grantable);
+        let grantable = self.grantable.overlapping(window);
+        if grantable.is_empty() {
+            return;
         }
-        obstacles.iter().for_each(|&obstacle| self.free.remove(obstacle));
+        let free = Arc::make_mut(&mut self.free);
+        free.remove(window);
+        grantable.into_iter().for_each(|hole| free.insert(if hole.contains(window) { window } else { hole }, hole));
+        obstacles.iter().for_each(|&obstacle| free.remove(obstacle));
     }
 
     /// The block that the pool's strategy would grant next.
@@ -91,4 +127,11 @@ impl PoolState {
             usage
         })
     }
+}
+
+/// The part of `span` in `window`, if there is one.
+pub fn clipped(span: Span, window: Cidr) -> Option<Span> {
+    Span::new(span.first().max(window.address()), span.last().min(window.last_address()))
+        .ok()
+        .filter(|_| span.overlaps(window))
 }

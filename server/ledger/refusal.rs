@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use cidrd::{
-    Cidr, Family,
+    Cidr, DEFAULT_SPACE, Family,
     program::rounded_up,
     wire::{FieldError, listed},
 };
@@ -24,9 +24,25 @@ pub enum Refusal {
     #[error("pool {pool:?} already exists in space {space:?}; update it, or choose another name")]
     PoolExists { space: String, pool: String },
     #[error(
-        "range {range} overlaps {other_range} of pool {pool:?}; choose another range or space, or make it a child of that pool"
+        "range {range} overlaps {other_range} of pool {pool:?}; {}",
+        if range.contains(*other_range) {
+            "choose another range or space, or absorb that pool"
+        } else {
+            "choose another range or space, or make it a child of that pool"
+        }
     )]
     PoolOverlap { range: Cidr, other_range: Cidr, pool: String },
+    #[error(
+        "pool {pool:?} lies only partly inside: it has {inside}, but also {outside}; take in all of its ranges, or none"
+    )]
+    PoolPartlyInside { pool: String, inside: Cidr, outside: Cidr },
+    #[error("{range} is taken: {holder:?} holds {block}, which lies only partly inside; take in all of it, or none")]
+    BlockPartlyInside { range: Cidr, block: Cidr, holder: String },
+    #[error("{cidr} is taken: {holder:?} holds {block}; choose another range, or absorb what is held in it")]
+    BlockNotAbsorbed { cidr: Cidr, block: Cidr, holder: String },
+    /// Says which pool, where a call changes several.
+    #[error("pool {pool:?}{}: {refusal}", if space == DEFAULT_SPACE { String::new() } else { format!(" of space {space:?}") })]
+    InPool { space: String, pool: String, refusal: Box<Refusal> },
     #[error("pool {pool:?} still holds {held} block(s); release them first, or drain the pool to stop new grants")]
     PoolInUse { pool: String, held: u64 },
     #[error("child pool {child:?} has {range} from pool {pool:?}; delete the child first")]
@@ -95,6 +111,18 @@ impl Refusal {
     pub fn another_epoch(revision: &cidrd::Revision) -> Self {
         let why = "is of another epoch: the store was replaced or restored".into();
         Self::RevisionUnavailable { revision: revision.number(), why }
+    }
+
+    pub fn in_pool(self, space: &str, pool: &str) -> Self {
+        Self::InPool { space: space.to_owned(), pool: pool.to_owned(), refusal: Box::new(self) }
+    }
+
+    /// A call on one pool needs no telling that it is about that one.
+    pub fn for_call_on(self, name: &str) -> Self {
+        match self {
+            Self::InPool { pool, refusal, .. } if pool == name => *refusal,
+            other => other,
+        }
     }
 
     pub fn invalid(field: &'static str, problem: impl std::fmt::Display) -> Self {

@@ -23,8 +23,7 @@ impl Ledger {
             return Ok(held);
         }
         let mut event = self.new_event(call, EventKind::Adopted);
-        (event.cause, updated.revision, updated.restored_revision) =
-            (Some(Cause::Updated), event.revision.clone(), None);
+        (event.cause, updated.revision, updated.history_start) = (Some(Cause::Updated), event.revision.clone(), None);
         let updated = Arc::new(updated);
         self.change_allocation(event, Change::Updated { before: held, after: updated.clone() }, Vec::new());
         Ok(updated)

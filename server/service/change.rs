@@ -1,15 +1,16 @@
 //! One changing request, from its message to its reply. Only `apply` runs in the writer.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use cidrd::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, DeletePoolRequest, PoolField,
-    ReleaseOutcome, ReleaseRequest, SavedPool, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, AppliedPools, ApplyPoolsRequest, CreatePoolRequest,
+    DEFAULT_SPACE, DeletePoolRequest, ReleaseOutcome, ReleaseRequest, SavedPool, TransferRequest,
+    UpdateAllocationRequest, UpdatePoolRequest,
     proto::{self, operation::Request, operation_result::Response},
     wire::Encode,
 };
 
-use super::error::Error;
+use super::{error::Error, pool_requests};
 use crate::{
     access::{Denied, Scope},
     ledger::{Call, Ledger, Refusal, allocation_weight, limits, pool_weight},
@@ -19,8 +20,8 @@ pub struct Change {
     /// That of its RPC.
     pub name: &'static str,
     pub validate_only: bool,
-    /// The epoch that it requires without naming a revision. Empty for any.
-    epoch: String,
+    /// The epochs that it requires without naming a revision.
+    epochs: BTreeSet<String>,
     command: Command,
 }
 
@@ -28,6 +29,7 @@ enum Command {
     CreatePool(CreatePoolRequest),
     UpdatePool(UpdatePoolRequest),
     DeletePool(DeletePoolRequest),
+    ApplyPools(ApplyPoolsRequest),
     Allocate(AllocateRequest),
     Adopt(AdoptRequest),
     Release(ReleaseRequest),
@@ -39,6 +41,7 @@ pub enum Outcome {
     CreatePool(SavedPool),
     UpdatePool(SavedPool),
     DeletePool,
+    ApplyPools(AppliedPools),
     Allocate(Arc<Allocation>, AllocateRequest),
     Adopt(Adopted),
     Release(ReleaseOutcome),
@@ -52,26 +55,38 @@ impl Change {
             Request::CreatePool(it) => ("CreatePool", it.validate_only, 0, ""),
             Request::UpdatePool(it) => ("UpdatePool", it.validate_only, it.revision, &*it.epoch),
             Request::DeletePool(it) => ("DeletePool", it.validate_only, it.revision, &*it.epoch),
+            Request::ApplyPools(it) => ("ApplyPools", it.validate_only, 0, ""),
             Request::Allocate(it) => ("Allocate", it.validate_only, it.revision, &*it.epoch),
             Request::Adopt(it) => ("Adopt", it.validate_only, it.revision, &*it.epoch),
             Request::Release(it) => ("Release", it.validate_only, it.revision, &*it.epoch),
             Request::UpdateAllocation(it) => ("UpdateAllocation", it.validate_only, it.revision, &*it.epoch),
             Request::Transfer(it) => ("Transfer", it.validate_only, it.revision, &*it.epoch),
         };
-        let epoch = if revision == 0 { epoch.trim().to_owned() } else { String::new() };
+        let mut preconditions = vec![(revision, epoch)];
+        if let Request::ApplyPools(plan) = &request {
+            preconditions.extend(plan.update.iter().map(|it| (it.revision, &*it.epoch)));
+            preconditions.extend(plan.delete.iter().map(|it| (it.revision, &*it.epoch)));
+        }
+        preconditions.retain(|(revision, epoch)| *revision == 0 && !epoch.trim().is_empty());
+        let epochs = preconditions.into_iter().map(|(_, epoch)| epoch.trim().to_owned()).collect();
         let command = Command::parse(request)?;
         command.check_limits()?;
-        Ok(Self { name, validate_only, epoch, command })
+        Ok(Self { name, validate_only, epochs, command })
     }
 
     pub fn is_about_a_pool(&self) -> bool {
-        matches!(self.command, Command::CreatePool(_) | Command::UpdatePool(_) | Command::DeletePool(_))
+        use Command::{ApplyPools, CreatePool, DeletePool, UpdatePool};
+        matches!(self.command, CreatePool(_) | UpdatePool(_) | DeletePool(_) | ApplyPools(_))
+    }
+
+    pub fn is_a_plan(&self) -> bool {
+        matches!(self.command, Command::ApplyPools(_))
     }
 
     /// Authorizes it and runs it in one step of the writer, so that nothing changes in between.
     pub fn apply(self, ledger: &mut Ledger, call: &Call, scope: &Scope) -> Result<Outcome, Error> {
         self.command.authorize(ledger, scope)?;
-        if !self.epoch.is_empty() && self.epoch != ledger.epoch() {
+        if self.epochs.iter().any(|epoch| epoch != ledger.epoch()) {
             return Err(Refusal::EpochMismatch.into());
         }
         let space = self.command.space().to_owned();
@@ -81,19 +96,10 @@ impl Change {
 
 impl Command {
     fn parse(request: Request) -> Result<Self, Refusal> {
-        if let Request::CreatePool(proto::CreatePoolRequest { pool: Some(pool), .. })
-        | Request::UpdatePool(proto::UpdatePoolRequest { pool: Some(pool), .. }) = &request
-        {
-            limits::selector_text(&pool.selector)?;
-        }
         Ok(match request {
-            Request::CreatePool(message) => Self::CreatePool(message.try_into()?),
-            Request::UpdatePool(message) => {
-                let mut request = UpdatePoolRequest::try_from(message)?;
-                // No update changes the parent, and a caller that sends a pool back may have been shown a placeholder.
-                request.spec.parent = None;
-                Self::UpdatePool(request)
-            }
+            Request::CreatePool(message) => Self::CreatePool(pool_requests::create(message)?),
+            Request::UpdatePool(message) => Self::UpdatePool(pool_requests::update(message)?),
+            Request::ApplyPools(message) => Self::ApplyPools(pool_requests::apply(message)?),
             Request::DeletePool(message) => Self::DeletePool(message.into()),
             Request::Allocate(message) => Self::Allocate(message.try_into()?),
             Request::Adopt(message) => Self::Adopt(message.try_into()?),
@@ -105,7 +111,8 @@ impl Command {
 
     fn check_limits(&self) -> Result<(), Refusal> {
         match self {
-            Self::CreatePool(request) => limits::pool(&request.spec),
+            Self::CreatePool(request) => limits::create_pool(request),
+            Self::ApplyPools(request) => limits::apply_pools(request),
             Self::UpdatePool(request) => limits::pool(&request.spec),
             Self::DeletePool(request) => limits::pool_name(&request.space, &request.name),
             Self::Allocate(request) => limits::allocate(request),
@@ -121,6 +128,8 @@ impl Command {
             Self::CreatePool(request) => &request.spec.space,
             Self::UpdatePool(request) => &request.spec.space,
             Self::DeletePool(request) => &request.space,
+            // Each of its pools, and each of its refusals, names its own.
+            Self::ApplyPools(_) => DEFAULT_SPACE,
             Self::Allocate(request) => &request.space,
             Self::Adopt(request) => &request.space,
             Self::Release(request) => &request.space,
@@ -132,22 +141,16 @@ impl Command {
     fn authorize(&self, ledger: &Ledger, scope: &Scope) -> Result<(), Denied> {
         let space = self.space();
         match self {
-            Self::CreatePool(CreatePoolRequest { spec, .. }) => {
-                scope.check_pool_and_parent(spec)?;
-                scope.check_new_ranges(ledger, spec)
+            Self::CreatePool(request) => scope.check_create_pool(ledger, request),
+            Self::UpdatePool(request) => {
+                scope.check_update_pool(ledger, request).and_then(|()| scope.check_pools_left(ledger, request))
             }
-            Self::UpdatePool(UpdatePoolRequest { spec, fields, .. }) => {
-                scope.check_pool(space, &spec.name)?;
-                // A pool that grows takes from its parent, or takes in the blocks that are held in its new ranges.
-                let Some(current) = ledger.pool_spec(space, &spec.name) else { return Ok(()) };
-                let is_new = |&range| !current.ranges.iter().any(|had| had.contains(range));
-                if fields.contains(&PoolField::Ranges) && spec.ranges.iter().any(is_new) {
-                    scope.check_parent(current)?;
-                    scope.check_new_ranges(ledger, spec)?;
-                }
-                Ok(())
+            Self::DeletePool(request) => scope.check_delete_pool(ledger, request),
+            Self::ApplyPools(plan) => {
+                plan.create.iter().try_for_each(|request| scope.check_create_pool(ledger, request))?;
+                plan.update.iter().try_for_each(|request| scope.check_update_pool(ledger, request))?;
+                plan.delete.iter().try_for_each(|request| scope.check_delete_pool(ledger, request))
             }
-            Self::DeletePool(request) => scope.check_pool(space, &request.name),
             Self::Allocate(request) => {
                 let named =
                     request.blocks.iter().map(|block| &block.pool).chain([&request.pool, &request.fallback_pool]);
@@ -170,10 +173,8 @@ impl Command {
         Ok(match self {
             Self::CreatePool(request) => Outcome::CreatePool(ledger.create_pool(call, request)?),
             Self::UpdatePool(request) => Outcome::UpdatePool(ledger.update_pool(call, request)?),
-            Self::DeletePool(request) => {
-                ledger.delete_pool(call, &request.space, &request.name, request.revision.as_ref())?;
-                Outcome::DeletePool
-            }
+            Self::DeletePool(request) => ledger.delete_pool(call, &request).map(|()| Outcome::DeletePool)?,
+            Self::ApplyPools(request) => Outcome::ApplyPools(ledger.apply_pools(call, request)?),
             Self::Allocate(request) => Outcome::Allocate(
                 ledger.allocate(call, &request, &|pool| scope.has_pool(&request.space, pool))?,
                 request,
@@ -197,6 +198,7 @@ impl Outcome {
     pub fn weight(&self) -> usize {
         match self {
             Self::CreatePool(saved) | Self::UpdatePool(saved) => pool_weight(&saved.pool),
+            Self::ApplyPools(it) => it.created.iter().chain(&it.updated).map(|saved| pool_weight(&saved.pool)).sum(),
             Self::Allocate(held, _) | Self::UpdateAllocation(held) | Self::Transfer(held) => allocation_weight(held),
             Self::Adopt(adopted) => {
                 allocation_weight(&adopted.allocation)
@@ -219,13 +221,18 @@ impl Outcome {
             scope.redact_allocation(&mut allocation);
             proto::Allocation { revision: real(allocation.revision), ..allocation }
         };
+        let created =
+            |saved| proto::CreatePoolResponse { pool: pool(&saved), warnings: saved.warnings, epoch: epoch.clone() };
+        let updated =
+            |saved| proto::UpdatePoolResponse { pool: pool(&saved), warnings: saved.warnings, epoch: epoch.clone() };
         match self {
-            Self::CreatePool(saved) => {
-                Response::CreatePool(proto::CreatePoolResponse { pool: pool(&saved), warnings: saved.warnings, epoch })
-            }
-            Self::UpdatePool(saved) => {
-                Response::UpdatePool(proto::UpdatePoolResponse { pool: pool(&saved), warnings: saved.warnings, epoch })
-            }
+            Self::CreatePool(saved) => Response::CreatePool(created(saved)),
+            Self::UpdatePool(saved) => Response::UpdatePool(updated(saved)),
+            Self::ApplyPools(applied) => Response::ApplyPools(proto::ApplyPoolsResponse {
+                created: applied.created.into_iter().map(created).collect(),
+                updated: applied.updated.into_iter().map(updated).collect(),
+                epoch,
+            }),
             Self::DeletePool => Response::DeletePool(proto::DeletePoolResponse { epoch }),
             Self::Allocate(held, request) => {
                 let (allocation, warnings) = (Some(shown(held.encode())), request.warnings(&held));

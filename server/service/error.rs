@@ -102,7 +102,14 @@ impl From<Refusal> for Error {
             Refusal::PoolNotFound { pool, .. } => (NotFound, Reason::PoolNotFound, vec![("pool", pool)]),
             Refusal::AllocationNotFound { .. } => (NotFound, Reason::AllocationNotFound, vec![]),
             Refusal::PoolExists { pool, .. } => (AlreadyExists, Reason::PoolExists, vec![("pool", pool)]),
-            Refusal::PoolOverlap { pool, .. } => (AlreadyExists, Reason::PoolOverlap, vec![("pool", pool)]),
+            Refusal::InPool { space, pool, refusal } => {
+                let mut error = Self { message, ..Self::from(*refusal) };
+                error.metadata.extend([("in_space".into(), space), ("in_pool".into(), pool)]);
+                return error;
+            }
+            Refusal::PoolOverlap { pool, .. } | Refusal::PoolPartlyInside { pool, .. } => {
+                (AlreadyExists, Reason::PoolOverlap, vec![("pool", pool)])
+            }
             Refusal::PoolInUse { pool, .. } => (FailedPrecondition, Reason::PoolInUse, vec![("pool", pool)]),
             Refusal::PoolHasChildren { pool, .. } => {
                 (FailedPrecondition, Reason::PoolHasChildren, vec![("pool", pool)])
@@ -112,7 +119,9 @@ impl From<Refusal> for Error {
             Refusal::UidConflict { held_uid, revision, .. } | Refusal::UidMismatch { held_uid, revision, .. } => {
                 (AlreadyExists, Reason::UidConflict, vec![("uid", held_uid), ("revision", revision.to_string())])
             }
-            Refusal::BlockTaken { holder, .. } => (AlreadyExists, Reason::BlockTaken, vec![("holder", holder)]),
+            Refusal::BlockTaken { holder, .. }
+            | Refusal::BlockPartlyInside { holder, .. }
+            | Refusal::BlockNotAbsorbed { holder, .. } => (AlreadyExists, Reason::BlockTaken, vec![("holder", holder)]),
             Refusal::RevisionMismatch { .. } | Refusal::EpochMismatch => (Aborted, Reason::RevisionMismatch, vec![]),
             Refusal::PoolExhausted { pool, family, length, largest } => {
                 let wanted = [("pool", pool), ("family", family.to_string()), ("prefix_length", length.to_string())];

@@ -51,7 +51,8 @@ impl Default for Load {
 
 impl Load {
     pub fn admit_call(&self, request_bytes: usize) -> Result<Permit, Unavailable> {
-        take(&self.calls, request_bytes.div_ceil(CALL_BYTES).max(1))
+        // The largest request leaves room for other calls, but not for a second one like it.
+        take(&self.calls, request_bytes.div_ceil(CALL_BYTES).clamp(1, QUEUE_DEPTH * 3 / 4))
     }
 
     pub fn admit_upload(&self) -> Result<Permit, Unavailable> {

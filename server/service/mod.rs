@@ -14,6 +14,7 @@ mod load;
 mod message;
 mod operations;
 mod paging;
+mod pool_requests;
 mod query;
 mod transact;
 mod watch;
@@ -33,7 +34,7 @@ use self::{
 };
 pub use self::{
     error::Error,
-    message::{MESSAGE_BYTES, Messages, Reply},
+    message::{Messages, Reply, most_bytes},
 };
 use crate::{
     access::{Access, Identity, Peer},

@@ -24,6 +24,7 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("ListPools", Reader, unary(lists::pools)),
         row("UpdatePool", Admin, unary(transact::update_pool)),
         row("DeletePool", Admin, unary(transact::delete_pool)),
+        row("ApplyPools", Admin, unary(transact::apply_pools)),
         row("Allocate", Allocator, unary(transact::allocate)),
         row("Adopt", Allocator, unary(transact::adopt)),
         row("Release", Allocator, unary(transact::release)),

@@ -168,12 +168,11 @@ fn encode(generation: Generation, head: &mut Head, history: &mut History, writes
 }
 
 fn advance(head: &mut Head, event: &Event) {
-    let revision = event.revision.number();
-    let allocation = event.allocation.iter().map(|it| (it.before().map(|it| &it.revision), it.after().is_some()));
-    let pool = event.pool.iter().map(|it| (it.before().map(|it| &it.revision), it.after().is_some()));
-    for (before, remains) in allocation.chain(pool) {
-        let sum = head.revision_sum.wrapping_sub(before.map_or(0, Revision::number));
-        *head = Head { revision, revision_sum: sum.wrapping_add(if remains { revision } else { 0 }) };
+    let allocation = event.allocation.iter().map(|it| [it.before(), it.after()].map(|side| Some(&side?.revision)));
+    let pool = event.pool.iter().map(|it| [it.before(), it.after()].map(|side| Some(&side?.revision)));
+    for [before, after] in allocation.chain(pool).map(|sides| sides.map(|side| side.map_or(0, Revision::number))) {
+        let revision_sum = head.revision_sum.wrapping_sub(before).wrapping_add(after);
+        *head = Head { revision: event.revision.number(), revision_sum };
     }
 }
 

@@ -114,7 +114,7 @@ pub struct Allocation {
     expiry: Option<Expiry>,
     #[prost(uint64, optional, tag = "10")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    restored_revision: Option<u64>,
+    history_start: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
@@ -332,7 +332,7 @@ impl From<&cidrd::Allocation> for Allocation {
             created_unix_nanos: unix_nanos(allocation.created),
             description: allocation.description.clone(),
             expiry: allocation.expiry.map(|it| Expiry { ttl_nanos: nanos(it.ttl), unix_nanos: unix_nanos(it.time) }),
-            restored_revision: allocation.restored_revision.map(Into::into),
+            history_start: allocation.history_start.map(Into::into),
         }
     }
 }
@@ -355,7 +355,7 @@ impl Allocation {
         allocation.description = self.description;
         allocation.expiry =
             self.expiry.map(|it| cidrd::Expiry::new(Duration::from_nanos(it.ttl_nanos), time(it.unix_nanos)));
-        allocation.restored_revision = self.restored_revision.and_then(|revision| revision.try_into().ok());
+        allocation.history_start = self.history_start.and_then(|revision| revision.try_into().ok());
         allocation.revision = epoch.with_number(self.revision);
         Ok(allocation)
     }

@@ -41,12 +41,13 @@ const OWNER: Reach = ["abcd", "acd", "abd", "abc", "ac"];
 const POOL_AND_OWNER: Reach = ["abcd", "acd", "abd", "abc", "a"];
 const STORE: Reach = ["abcd", "", "", "", ""];
 
-const ROWS: [(&str, &str, Reach); 18] = [
+const ROWS: [(&str, &str, Reach); 19] = [
     ("CreatePool", "admin", POOL),
     ("GetPool", "reader", POOL),
     ("ListPools", "reader", POOL),
     ("UpdatePool", "admin", POOL),
     ("DeletePool", "admin", POOL),
+    ("ApplyPools", "admin", POOL),
     ("Allocate", "allocator", POOL_AND_OWNER),
     ("Adopt", "allocator", OWNER),
     ("Release", "allocator", OWNER),
@@ -77,6 +78,11 @@ async fn reaches(client: &Client, rpc: &str, &Target { space, pool, owner, block
         }
         "UpdatePool" => client.update_pool(UpdatePoolRequest::new(spec, [PoolField::Priority])).await.map(|_| true)?,
         "DeletePool" => ends_with(Reason::PoolInUse, client.delete_pool(space, pool, None).await.unwrap_err())?,
+        "ApplyPools" => {
+            let mut plan = cidrd::ApplyPoolsRequest::default();
+            plan.update.push(UpdatePoolRequest::new(spec, [PoolField::Priority]));
+            client.apply_pools(plan).await.map(|_| true)?
+        }
         "Allocate" => shows(&client.allocate(AllocateRequest::new(owner).space(space).pool(pool)).await?),
         "Adopt" => shows(&client.adopt(AdoptRequest::new(owner, [cidr("172.16.0.0/24")]).space(space)).await?),
         "Release" => shows(&client.release(ReleaseRequest::new(owner).space(space)).await?),

@@ -29,9 +29,10 @@ pub struct Allocation {
     pub description: String,
     /// `None` if it is held until it is released.
     pub expiry: Option<Expiry>,
-    /// Kept by the server alone: the revision that it had in the backup, if it is unchanged since a restore.
+    /// Kept by the server alone: where in history this version starts, if not at `revision`. That is so after a
+    /// restore, and after a block has changed pools.
     #[doc(hidden)]
-    pub restored_revision: Option<std::num::NonZeroU64>,
+    pub history_start: Option<std::num::NonZeroU64>,
 }
 
 /// When the server releases an allocation by itself.
@@ -54,8 +55,8 @@ impl Expiry {
 impl Allocation {
     #[doc(hidden)]
     pub fn new(space: String, owner: String, created: SystemTime) -> Self {
-        let (blocks, labels, uid, revision, description, expiry, restored_revision) = Default::default();
-        Self { space, owner, blocks, labels, uid, revision, created, description, expiry, restored_revision }
+        let (blocks, labels, uid, revision, description, expiry, history_start) = Default::default();
+        Self { space, owner, blocks, labels, uid, revision, created, description, expiry, history_start }
     }
 
     /// The blocks' CIDRs, in order.

@@ -70,7 +70,8 @@ impl<T: Ord> CidrIndex<T> {
         })
     }
 
-    fn starting_at(&self, cidr: Cidr) -> impl Iterator<Item = (Cidr, &T)> {
+    /// Entries from `cidr` on, by address and then by length.
+    pub fn starting_at(&self, cidr: Cidr) -> impl Iterator<Item = (Cidr, &T)> {
         self.entries.range((cidr, None)..).filter_map(|(cidr, value)| Some((*cidr, value.as_ref()?)))
     }
 }

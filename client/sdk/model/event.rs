@@ -27,6 +27,11 @@ word_enum! {
         Updated = "updated",
         /// It was released by its old owner, or adopted by its new one. The two events come in that order.
         Transferred = "transferred",
+        /// A change to the pools put a block in another pool, or in none. The kind is [`EventKind::Adopted`], and the
+        /// allocation keeps its revision.
+        Moved = "moved",
+        /// It was released because its blocks became the ranges of a new pool.
+        MadePool = "made-pool",
     }
 }
 

@@ -312,11 +312,15 @@ pub struct CreatePoolRequest {
     pub spec: PoolSpec,
     /// For a child pool: the sizes of ranges for the server to choose from the parent, one per family.
     pub carve: Vec<(Family, u8)>,
+    /// Takes in the blocks and sibling pools that lie wholly inside its ranges.
+    pub absorb: bool,
+    /// An owner that is released, and whose blocks become ranges of the pool.
+    pub reservation: Option<String>,
 }
 
 impl From<PoolSpec> for CreatePoolRequest {
     fn from(spec: PoolSpec) -> Self {
-        Self { spec, carve: Vec::new() }
+        Self { spec, carve: Vec::new(), absorb: false, reservation: None }
     }
 }
 
@@ -332,12 +336,18 @@ pub struct UpdatePoolRequest {
     pub revision: Option<Revision>,
     /// Lets a range go or shrink although it holds blocks. They stay held, outside the pool.
     pub allow_stranded_blocks: bool,
+    /// Takes in the blocks and sibling pools that lie wholly inside the ranges that it gains.
+    pub absorb: bool,
+    /// Also moves the pool to the parent in `spec`, or to the top if that is `None`.
+    // Not a `PoolField`, since programs that send every field, or every difference, never meant to move a pool.
+    pub reparent: bool,
 }
 
 impl UpdatePoolRequest {
     /// Replaces these fields, whatever the pool's revision.
     pub fn new(spec: PoolSpec, fields: impl IntoIterator<Item = PoolField>) -> Self {
-        Self { spec, fields: fields.into_iter().collect(), revision: None, allow_stranded_blocks: false }
+        let fields = fields.into_iter().collect();
+        Self { spec, fields, revision: None, allow_stranded_blocks: false, absorb: false, reparent: false }
     }
 
     /// Turns `current` into `wanted`, unless the pool has changed since it was read. `None` if they are the same.
@@ -347,7 +357,7 @@ impl UpdatePoolRequest {
     }
 }
 
-/// An empty pool to delete.
+/// A pool to delete.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeletePoolRequest {
@@ -357,13 +367,52 @@ pub struct DeletePoolRequest {
     pub name: String,
     /// If set, the pool must be at this revision.
     pub revision: Option<Revision>,
+    /// Hands its children, blocks and exclusions to its parent. Otherwise it must be empty.
+    pub dissolve: bool,
 }
 
 impl DeletePoolRequest {
     /// Deletes the pool, whatever its revision.
     pub fn new(space: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { space: space.into(), name: name.into(), revision: None }
+        Self { space: space.into(), name: name.into(), revision: None, dissolve: false }
     }
+}
+
+/// Changes to pools, in any order and of any spaces. Only their result must be a valid plan.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ApplyPoolsRequest {
+    /// New pools. Their ranges are carved last, parents first.
+    pub create: Vec<CreatePoolRequest>,
+    /// A range that one pool gives up and another gains moves with its blocks.
+    pub update: Vec<UpdatePoolRequest>,
+    /// Each must be empty once the other changes are made.
+    pub delete: Vec<DeletePoolRequest>,
+}
+
+impl ApplyPoolsRequest {
+    /// How many pools a server takes in one request.
+    pub const MOST_POOLS: usize = 50_000;
+
+    /// How many pools it names.
+    pub fn len(&self) -> usize {
+        self.create.len() + self.update.len() + self.delete.len()
+    }
+
+    /// Whether it names no pool.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+/// The pools that an [`ApplyPoolsRequest`] left, in its order.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AppliedPools {
+    /// One for each of `create`.
+    pub created: Vec<SavedPool>,
+    /// One for each of `update`.
+    pub updated: Vec<SavedPool>,
 }
 
 /// A pool after it was created or updated.

@@ -1,8 +1,9 @@
 //! The parts of a transaction.
 
 use crate::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, DeletePoolRequest, ReleaseOutcome,
-    ReleaseRequest, SavedPool, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, AppliedPools, ApplyPoolsRequest, CreatePoolRequest,
+    DeletePoolRequest, ReleaseOutcome, ReleaseRequest, SavedPool, TransferRequest, UpdateAllocationRequest,
+    UpdatePoolRequest,
 };
 
 macro_rules! operations {
@@ -38,6 +39,7 @@ operations! {
     Release(ReleaseRequest) -> ReleaseOutcome,
     UpdateAllocation(UpdateAllocationRequest) -> Allocation,
     Transfer(TransferRequest) -> Allocation,
+    ApplyPools(ApplyPoolsRequest) -> AppliedPools,
 }
 
 impl Operation {

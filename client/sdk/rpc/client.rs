@@ -13,9 +13,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tonic::{Response, Status};
 
 use crate::{
-    AdoptRequest, Adopted, AllocateRequest, Allocation, CreatePoolRequest, Credentials, CredentialsError,
-    DeletePoolRequest, Endpoint, Error, Operation, Outcome, Pool, Reason, ReleaseOutcome, ReleaseRequest, Revision,
-    SavedPool, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest, proto,
+    AdoptRequest, Adopted, AllocateRequest, Allocation, AppliedPools, ApplyPoolsRequest, CreatePoolRequest,
+    Credentials, CredentialsError, DeletePoolRequest, Endpoint, Error, Operation, Outcome, Pool, Reason,
+    ReleaseOutcome, ReleaseRequest, Revision, SavedPool, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest,
+    proto,
     rpc::connection::{Connection, Stub},
     wire::{self, Decode, Encode, required},
 };
@@ -135,6 +136,20 @@ impl Client {
         let request = DeletePoolRequest { revision: revision.cloned(), ..DeletePoolRequest::new(space, name) };
         let request = proto::DeletePoolRequest { validate_only: self.validate_only, ..request.encode() };
         call!(self, Retry::IfNotDelivered, delete_pool, request).map(drop)
+    }
+
+    /// Deletes a pool, and hands its children, blocks and exclusions to its parent.
+    pub async fn dissolve_pool(&self, space: &str, name: &str, revision: Option<&Revision>) -> Result<(), Error> {
+        let request =
+            DeletePoolRequest { revision: revision.cloned(), dissolve: true, ..DeletePoolRequest::new(space, name) };
+        let request = proto::DeletePoolRequest { validate_only: self.validate_only, ..request.encode() };
+        call!(self, Retry::IfNotDelivered, delete_pool, request).map(drop)
+    }
+
+    /// Creates, updates and deletes pools, all or none. Only the result must be a valid plan.
+    pub async fn apply_pools(&self, request: ApplyPoolsRequest) -> Result<AppliedPools, Error> {
+        let request = proto::ApplyPoolsRequest { validate_only: self.validate_only, ..request.encode() };
+        Ok(call!(self, Retry::IfNotDelivered, apply_pools, request)?.try_into()?)
     }
 
     /// Grants blocks, or returns those that the owner already holds.

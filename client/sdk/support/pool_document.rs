@@ -163,7 +163,7 @@ impl From<PoolDocument> for CreatePoolRequest {
             management,
             description,
         };
-        Self { spec, carve }
+        Self { carve, ..spec.into() }
     }
 }
 
@@ -172,7 +172,7 @@ impl PoolDocument {
     pub fn applied_to(mut self, current: &PoolSpec) -> Result<PoolSpec, Unchangeable> {
         self.paused.get_or_insert(current.paused);
         let declares_draining_ranges = self.draining_ranges.is_some();
-        let CreatePoolRequest { mut spec, carve } = self.into();
+        let CreatePoolRequest { mut spec, carve, .. } = self.into();
         let is_parent_hidden = spec.parent.is_some() && current.parent.as_deref() == Some(OUT_OF_SCOPE);
         if current.kind != spec.kind || (current.parent != spec.parent && !is_parent_hidden) {
             return Err(Unchangeable::KindOrParent(spec.name));

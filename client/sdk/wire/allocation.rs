@@ -13,8 +13,7 @@ impl Encode for Allocation {
     type Message = proto::Allocation;
 
     fn encode(&self) -> proto::Allocation {
-        let Self { space, owner, blocks, labels, uid, revision, created, description, expiry, restored_revision: _ } =
-            self;
+        let Self { space, owner, blocks, labels, uid, revision, created, description, expiry, history_start: _ } = self;
         let blocks =
             blocks.iter().map(|Block { cidr, pool, conflict, subnet, gateway, former_pool: _ }| proto::Block {
                 cidr: cidr.to_string(),
@@ -61,7 +60,7 @@ impl Decode for proto::Allocation {
         Ok(Allocation {
             description: self.description,
             expiry: expiry.map(|(ttl, time)| Expiry { ttl, time }),
-            restored_revision: None,
+            history_start: None,
             blocks,
             space: self.space,
             owner: self.owner,

@@ -15,6 +15,8 @@ impl Encode for Event {
             Some(Cause::Expired) => proto::Cause::Expired,
             Some(Cause::Updated) => proto::Cause::Updated,
             Some(Cause::Transferred) => proto::Cause::Transferred,
+            Some(Cause::Moved) => proto::Cause::Moved,
+            Some(Cause::MadePool) => proto::Cause::MadePool,
         };
         let kind = match kind {
             EventKind::PoolCreated => proto::EventType::PoolCreated,
@@ -58,6 +60,8 @@ impl Decode for proto::Event {
             proto::Cause::Expired => Some(Cause::Expired),
             proto::Cause::Updated => Some(Cause::Updated),
             proto::Cause::Transferred => Some(Cause::Transferred),
+            proto::Cause::Moved => Some(Cause::Moved),
+            proto::Cause::MadePool => Some(Cause::MadePool),
         };
         Ok(Event {
             cause,

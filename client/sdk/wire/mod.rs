@@ -3,6 +3,7 @@
 mod allocation;
 mod event;
 mod pool;
+mod pool_requests;
 pub mod proto;
 mod transaction;
 

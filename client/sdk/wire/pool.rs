@@ -1,10 +1,7 @@
 //! Pools on the wire.
 
 use super::*;
-use crate::{
-    Count, CreatePoolRequest, DeletePoolRequest, Management, Pool, PoolField, PoolKind, PoolSpec, Strategy,
-    UpdatePoolRequest, Usage, parse_address,
-};
+use crate::{Count, Management, Pool, PoolKind, PoolSpec, Strategy, Usage, parse_address};
 
 pub(super) fn encode_kind(kind: Option<PoolKind>) -> i32 {
     i32::from(match kind {
@@ -166,84 +163,5 @@ impl Decode for proto::Pool {
         });
         let usage = usage.collect::<Result<_, FieldError>>()?;
         Ok(Pool { usage, revision: Revision::new(epoch, self.revision), spec: self.try_into()? })
-    }
-}
-
-impl Encode for CreatePoolRequest {
-    type Message = proto::CreatePoolRequest;
-
-    fn encode(&self) -> Self::Message {
-        let Self { spec, carve } = self;
-        let carve = carve.iter().map(|&(family, length)| proto::Carve {
-            family: encode_family(Some(family)),
-            prefix_length: length.into(),
-        });
-        proto::CreatePoolRequest { pool: Some(spec.encode()), carve: carve.collect(), validate_only: false }
-    }
-}
-
-impl TryFrom<proto::CreatePoolRequest> for CreatePoolRequest {
-    type Error = FieldError;
-
-    fn try_from(request: proto::CreatePoolRequest) -> Result<Self, FieldError> {
-        let carve = request.carve.iter().map(|carve| {
-            let family = required("carve.family", decode_family("carve.family", carve.family)?)?;
-            Ok((family, decode_length("carve.prefix_length", carve.prefix_length)?))
-        });
-        let carve = carve.collect::<Result<_, FieldError>>()?;
-        Ok(Self { spec: required("pool", request.pool)?.try_into()?, carve })
-    }
-}
-
-impl Encode for DeletePoolRequest {
-    type Message = proto::DeletePoolRequest;
-
-    fn encode(&self) -> Self::Message {
-        let Self { space, name, revision } = self.clone();
-        let (revision, epoch) = encode_precondition(revision.as_ref());
-        proto::DeletePoolRequest { space, name, revision, epoch, validate_only: false }
-    }
-}
-
-impl From<proto::DeletePoolRequest> for DeletePoolRequest {
-    fn from(request: proto::DeletePoolRequest) -> Self {
-        let revision = decode_precondition(request.revision, &request.epoch);
-        Self { space: decode_space(&request.space), name: request.name.trim().to_owned(), revision }
-    }
-}
-
-impl Encode for UpdatePoolRequest {
-    type Message = proto::UpdatePoolRequest;
-
-    fn encode(&self) -> Self::Message {
-        let Self { spec, fields, revision, allow_stranded_blocks } = self;
-        let (revision, epoch) = encode_precondition(revision.as_ref());
-        proto::UpdatePoolRequest {
-            pool: Some(spec.encode()),
-            update_mask: Some(prost_types::FieldMask { paths: strings(fields) }),
-            revision,
-            epoch,
-            allow_stranded_blocks: *allow_stranded_blocks,
-            validate_only: false,
-        }
-    }
-}
-
-impl TryFrom<proto::UpdatePoolRequest> for UpdatePoolRequest {
-    type Error = FieldError;
-
-    fn try_from(request: proto::UpdatePoolRequest) -> Result<Self, FieldError> {
-        let paths = request.update_mask.unwrap_or_default().paths;
-        if paths.is_empty() {
-            return Err(FieldError::new("update_mask", "is required; name the fields to replace, such as \"ranges\""));
-        }
-        let named: Vec<PoolField> = parse_each("update_mask", &paths, str::parse)?;
-        Ok(Self {
-            spec: required("pool", request.pool)?.try_into()?,
-            // Each once, however often it is named, since each is copied in the server's writer.
-            fields: PoolField::ALL.iter().copied().filter(|field| named.contains(field)).collect(),
-            revision: decode_precondition(request.revision, &request.epoch),
-            allow_stranded_blocks: request.allow_stranded_blocks,
-        })
     }
 }

@@ -2,10 +2,11 @@
 
 use super::{
     Decode, Encode, FieldError,
+    pool_requests::saved,
     proto::{self, operation::Request, operation_result::Response},
     required,
 };
-use crate::{Operation, Outcome, SavedPool};
+use crate::{Operation, Outcome};
 
 impl Encode for Operation {
     type Message = proto::Operation;
@@ -20,6 +21,7 @@ impl Encode for Operation {
             Self::Release(request) => Request::Release(request.encode()),
             Self::UpdateAllocation(request) => Request::UpdateAllocation(request.encode()),
             Self::Transfer(request) => Request::Transfer(request.encode()),
+            Self::ApplyPools(request) => Request::ApplyPools(request.encode()),
         };
         proto::Operation { request: Some(request) }
     }
@@ -29,9 +31,6 @@ impl TryFrom<proto::OperationResult> for Outcome {
     type Error = FieldError;
 
     fn try_from(result: proto::OperationResult) -> Result<Self, FieldError> {
-        let saved = |pool: Option<proto::Pool>, warnings, epoch: String| {
-            Ok::<_, FieldError>(SavedPool { pool: required("pool", pool)?.decode(&epoch)?, warnings })
-        };
         let held =
             |allocation: Option<proto::Allocation>, epoch: String| required("allocation", allocation)?.decode(&epoch);
         Ok(match required("results", result.response)? {
@@ -42,6 +41,7 @@ impl TryFrom<proto::OperationResult> for Outcome {
             Response::Adopt(reply) => Self::Adopt(reply.try_into()?),
             Response::Release(reply) => Self::Release(reply.try_into()?),
             Response::UpdateAllocation(reply) => Self::UpdateAllocation(held(reply.allocation, reply.epoch)?),
+            Response::ApplyPools(reply) => Self::ApplyPools(reply.try_into()?),
             Response::Transfer(reply) => Self::Transfer(held(reply.allocation, reply.epoch)?),
         })
     }

@@ -8,11 +8,11 @@ use std::{
     time::SystemTime,
 };
 
-use cidrd::{Allocation, Block, Cidr, Family, Pool, PoolField, Span};
+use cidrd::{Allocation, Block, Cidr, Family, Pool};
 
-use super::Space;
+use super::{Pools, Space};
 use crate::{
-    ledger::{CoolingBlock, Cursor, Write, cooling::CoolingEntry, pool_state::PoolState},
+    ledger::{CoolingBlock, Cursor, Write, cooling::CoolingEntry, pool_rules::ranges_of, pool_state::PoolState, walk},
     planted::Bug,
 };
 
@@ -20,15 +20,14 @@ use crate::{
 pub enum Undo {
     Allocation(Arc<str>, Option<Arc<Allocation>>),
     Cooling(Cidr, Option<CoolingEntry>),
-    Pool(String, Option<Arc<Pool>>),
+    Pools(Pools),
     Cursors(String, BTreeMap<Family, Cidr>),
 }
 
 /// Loading: index every fact, then derive once.
 impl Space {
     pub fn index_pool(&mut self, pool: Arc<Pool>) {
-        pool.spec.ranges.iter().for_each(|&range| self.ranges.insert(range, pool.spec.name.clone()));
-        self.pools.insert(pool.spec.name.clone(), PoolState::new(pool));
+        self.swap_pool(&pool.spec.name.clone(), Some(pool));
     }
 
     /// Pools come first.
@@ -37,7 +36,8 @@ impl Space {
         let owner: Arc<str> = allocation.owner.as_str().into();
         let allocation = Arc::new(allocation);
         self.store(owner, Some(allocation.clone()));
-        allocation.blocks.iter().filter(|block| block.conflict).for_each(|block| self.redescribe(block.cidr));
+        let conflicts = allocation.blocks.iter().filter(|block| block.conflict);
+        conflicts.for_each(|block| self.flag_neighbours(&allocation.owner, block.cidr));
     }
 
     /// Pools come first.
@@ -47,7 +47,9 @@ impl Space {
     }
 
     pub fn derive_everything(&mut self) {
-        self.pools.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.derive_free_space(name));
+        for pool in Vec::from_iter(self.pools().map(|state| state.pool.clone())) {
+            self.lay_out(&pool.spec.name, &pool.spec.ranges);
+        }
     }
 }
 
@@ -82,52 +84,36 @@ impl Space {
             let was_cooling = self.set_cooling(block.cidr, None);
             writes.extend(was_cooling.map(|was| Write::Cooled { space: was.0.space.clone(), cidr: block.cidr }));
             for (_, name) in self.ranges.overlapping(block.cidr) {
-                self.pools.get_mut(name).into_iter().for_each(|state| state.free.remove(block.cidr));
+                self.pools.get_mut(name).into_iter().for_each(|state| state.take(block.cidr));
             }
         }
-        let blocks = before.iter().chain(&after).flat_map(|allocation| &allocation.blocks);
-        blocks.filter(|block| block.conflict).for_each(|block| self.redescribe(block.cidr));
+        for (side, other) in [(&before, &after), (&after, &before)] {
+            let changed = side.iter().flat_map(|side| &side.blocks).filter(|block| missing_from(other, block));
+            changed.filter(|block| block.conflict).for_each(|block| self.flag_neighbours(owner, block.cidr));
+        }
         writes
     }
 
-    pub fn set_pool(&mut self, name: &str, after: Option<Arc<Pool>>) {
-        self.note_cursors(name);
-        if let Some(undo_log) = &mut self.undo_log {
-            undo_log.push(Undo::Pool(name.to_owned(), self.pools.get(name).map(|state| state.pool.clone())));
+    /// Replaces pools all at once, and returns them as they were. It does not describe held blocks anew.
+    pub fn set_pools(&mut self, after: Pools) -> Pools {
+        after.iter().filter(|(_, pool)| pool.is_none()).for_each(|(name, _)| self.note_cursors(name));
+        let before = self.replace_pools(after);
+        self.undo_log.iter_mut().for_each(|undo_log| undo_log.push(Undo::Pools(before.clone())));
+        for (name, then) in &before {
+            let (then, now) = (then.as_ref().map(|pool| &pool.spec), self.pool(name).map(PoolState::spec));
+            let windows = match then.zip(now) {
+                Some((then, now)) if (then.cooldown, &then.parent) == (now.cooldown, &now.parent) => {
+                    walk::differences(&then.ranges, &now.ranges)
+                }
+                _ => [ranges_of(then), ranges_of(now)].concat(),
+            };
+            let cooling = windows.into_iter().flat_map(|window| self.cooling.overlapping(window));
+            let outdated = cooling.filter(|(block, end)| block.since + self.cooldown_of(block.cidr) != *end);
+            for block in Vec::from_iter(outdated.map(|(block, _)| block.clone())) {
+                self.index_cooling(block);
+            }
         }
-        for range in self.replace_pool(name, after) {
-            self.redescribe(range);
-            let cooling: Vec<_> = self.cooling.overlapping(range).map(|(block, _)| block.clone()).collect();
-            cooling.into_iter().for_each(|block| self.index_cooling(block));
-        }
-    }
-
-    /// Replaces a pool and derives free space anew. Returns the ranges in which blocks may have changed pools.
-    fn replace_pool(&mut self, name: &str, after: Option<Arc<Pool>>) -> Vec<Cidr> {
-        if let (Some(state), Some(after)) = (self.pools.get_mut(name), &after)
-            && !state.spec().differences(&after.spec).into_iter().any(affects_derived_state)
-        {
-            state.pool = after.clone();
-            return Vec::new();
-        }
-        let before = self.pools.remove(name);
-        for &range in before.iter().flat_map(|state| &state.spec().ranges) {
-            self.ranges.remove(range, name.to_owned());
-        }
-        after.iter().for_each(|pool| self.index_pool(pool.clone()));
-        if let (Some(state), Some(before)) = (self.pools.get_mut(name), &before) {
-            state.cursors.clone_from(&before.cursors);
-        }
-
-        let specs: Vec<_> = before.iter().map(PoolState::spec).chain(after.iter().map(|pool| &pool.spec)).collect();
-        let mut ranges: Vec<_> = specs.iter().flat_map(|spec| spec.ranges.iter().copied()).collect();
-        ranges.sort();
-        ranges.dedup();
-        // The pool itself, its descendants (which inherit exclusions) and its ancestors.
-        let relatives = ranges.iter().flat_map(|&range| self.ranges.overlapping(range));
-        let relatives: BTreeSet<_> = relatives.map(|(_, name)| name.clone()).collect();
-        relatives.iter().for_each(|name| self.derive_free_space(name));
-        ranges
+        before
     }
 
     pub fn move_cursor(&mut self, cursor: &Cursor) {
@@ -178,7 +164,7 @@ impl Space {
                     self.set_cooling(cidr, before);
                     self.refresh(cidr);
                 }
-                Undo::Pool(name, before) => drop(self.replace_pool(&name, before)),
+                Undo::Pools(before) => drop(self.replace_pools(before)),
                 Undo::Cursors(pool, before) => {
                     self.pools.get_mut(&pool).into_iter().for_each(|state| state.cursors = before.clone())
                 }
@@ -222,11 +208,13 @@ impl Space {
             undo_log.push(Undo::Allocation(owner, before.clone()));
         }
         for (allocation, step) in [(&after, 1), (&before, -1)] {
+            let expires = allocation.as_ref().is_some_and(|allocation| allocation.expiry.is_some());
             for block in allocation.iter().flat_map(|allocation| &allocation.blocks) {
                 let key = (block.pool.clone(), block.cidr.family());
                 let count = self.counts.entry(key.clone()).or_default();
                 count.held = count.held.saturating_add_signed(step);
                 count.conflicts = count.conflicts.saturating_add_signed(step * i64::from(block.conflict));
+                count.expiring = count.expiring.saturating_add_signed(step * i64::from(expires));
                 if count.held == 0 {
                     self.counts.remove(&key);
                 }
@@ -236,8 +224,19 @@ impl Space {
     }
 
     /// Describes the blocks that overlap `window` anew.
-    fn redescribe(&mut self, window: Cidr) {
-        let owners: Vec<_> = self.held.overlapping(window).map(|(_, owner)| owner.clone()).collect();
+    pub fn redescribe(&mut self, window: Cidr) {
+        self.redescribe_owners(self.held.overlapping(window).map(|(_, owner)| owner.clone()).collect());
+    }
+
+    /// After an owner took or gave up a block that overlaps others. Only the outermost of those can start or stop
+    /// being a conflict, since any other also overlaps the one around it.
+    fn flag_neighbours(&mut self, owner: &str, block: Cidr) {
+        let around = self.held.containing(block).find(|(_, holder)| ***holder != *owner);
+        let neighbours = around.map_or_else(|| walk::outermost_within(&self.held, block), |around| vec![around]);
+        self.redescribe_owners(neighbours.into_iter().map(|(_, holder)| holder.clone()).collect());
+    }
+
+    fn redescribe_owners(&mut self, owners: Vec<Arc<str>>) {
         for owner in owners {
             let Some(allocation) = self.allocations.get(&owner) else { continue };
             let mut blocks = allocation.blocks.clone();
@@ -257,22 +256,4 @@ impl Space {
             self.pools.get_mut(name).into_iter().for_each(|state| state.refresh(window, &obstacles));
         }
     }
-
-    /// Works out anew what is grantable and free in a pool.
-    fn derive_free_space(&mut self, name: &str) {
-        let exclusions: Vec<Span> = self.lineage(name).flat_map(|state| state.spec().exclusions.clone()).collect();
-        let children: Vec<Cidr> = self.delegations(name).map(|(range, _)| range).collect();
-        let ranges = self.pool(name).into_iter().flat_map(|state| &state.spec().ranges);
-        let obstacles: Vec<Cidr> = ranges.flat_map(|&range| self.obstacles_in(range)).collect();
-        if let Some(state) = self.pools.get_mut(name) {
-            state.derive_free_space(&exclusions, &children);
-            obstacles.into_iter().for_each(|obstacle| state.free.remove(obstacle));
-        }
-    }
-}
-
-/// Whether anything derived depends on this field.
-fn affects_derived_state(field: PoolField) -> bool {
-    use PoolField::{AutoSelect, Description, Labels, Management, Paused, Priority, Selector, Strategy};
-    !matches!(field, Paused | Strategy | AutoSelect | Selector | Priority | Labels | Management | Description)
 }

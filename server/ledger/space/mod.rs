@@ -1,6 +1,7 @@
 //! One routing domain: its facts, what is derived from them, and the questions that they answer.
 
 mod changes;
+mod layout;
 #[cfg(test)]
 mod state;
 
@@ -14,7 +15,8 @@ use std::{
 use cidrd::{Allocation, Block, Cidr, Family, Pool, PoolKind, cidr_index::CidrIndex};
 
 use self::changes::Undo;
-use super::{cooling::Cooling, pool_state::PoolState};
+pub use self::layout::Pools;
+use super::{cooling::Cooling, pool_state::PoolState, walk};
 
 /// By owner. A clone is a snapshot, and costs nothing until one side changes.
 pub type Allocations = imbl::OrdMap<Arc<str>, Arc<Allocation>>;
@@ -26,6 +28,8 @@ pub struct Space {
     cooling: Cooling,
     /// Every pool's ranges, with its name.
     ranges: CidrIndex<String>,
+    /// The pools that may be chosen for a request that names none.
+    auto_selected: BTreeSet<String>,
     /// Every allocation's blocks, with its owner.
     held: CidrIndex<Arc<str>>,
     /// By pool, or `None` for the blocks in no pool.
@@ -40,6 +44,7 @@ pub struct Space {
 struct BlockCounts {
     held: u64,
     conflicts: u64,
+    expiring: u64,
 }
 
 impl Space {
@@ -53,6 +58,15 @@ impl Space {
 
     pub fn pools(&self) -> impl Iterator<Item = &PoolState> {
         self.pools.values()
+    }
+
+    /// By name.
+    pub fn auto_selected(&self) -> impl Iterator<Item = &PoolState> {
+        self.auto_selected.iter().filter_map(|name| self.pool(name))
+    }
+
+    pub fn ranges(&self) -> &CidrIndex<String> {
+        &self.ranges
     }
 
     pub fn allocations(&self) -> &Allocations {
@@ -92,8 +106,19 @@ impl Space {
 
     /// The innermost pool that contains `cidr`, with its range.
     pub fn home_of(&self, cidr: Cidr) -> Option<(Cidr, &PoolState)> {
-        let around = self.ranges.containing(cidr).filter_map(|(range, name)| Some((range, self.pool(name)?)));
-        around.max_by_key(|(_, state)| self.lineage(&state.spec().name).count())
+        let (range, name) = innermost(self.ranges.containing(cidr), |name| self.lineage(name).count())?;
+        Some((range, self.pool(name)?))
+    }
+
+    /// For an address pool, the one whose ranges are the subnets: itself, or for a slice the one that it is cut from.
+    pub fn subnet_of<'a>(&'a self, state: &'a PoolState) -> Option<&'a PoolState> {
+        let lineage = iter::successors(Some(state), |state| self.pool(state.spec().parent.as_ref()?));
+        lineage.take_while(|state| state.spec().kind == PoolKind::Addresses).last()
+    }
+
+    /// Whether it is an address pool, and no slice.
+    pub fn is_subnet(&self, state: &PoolState) -> bool {
+        self.subnet_of(state).is_some_and(|subnet| subnet.spec().name == state.spec().name)
     }
 
     /// A pool, its parent, and so on up.
@@ -104,8 +129,34 @@ impl Space {
     /// The ranges of a pool's children, each with the child.
     pub fn delegations<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (Cidr, &'a PoolState)> {
         let ranges = self.pool(name).into_iter().flat_map(|state| &state.spec().ranges);
-        let inside = ranges.flat_map(|&range| self.ranges_overlapping(range));
-        inside.filter(move |(_, state)| state.spec().parent.as_deref() == Some(name))
+        ranges.flat_map(move |&range| self.children_in(name, range))
+    }
+
+    /// The ranges of a pool's children that overlap `window`, each with the child.
+    pub fn children_in<'a>(&'a self, name: &'a str, window: Cidr) -> impl Iterator<Item = (Cidr, &'a PoolState)> {
+        self.ranges_overlapping(window).filter(move |(_, state)| state.spec().parent.as_deref() == Some(name))
+    }
+
+    /// The entries in a pool's range that are the pool's own, and no child's.
+    fn own<'a, T: Ord>(&self, index: &'a CidrIndex<T>, name: &str, range: Cidr) -> Vec<(Cidr, &'a T)> {
+        walk::skipping(index, range, |cidr| Some(self.home_of(cidr).filter(|(_, home)| home.spec().name != name)?.0))
+    }
+
+    fn counts_of(&self, name: &str) -> impl Iterator<Item = &BlockCounts> {
+        Family::ALL.iter().filter_map(move |&family| self.counts.get(&(Some(name.to_owned()), family)))
+    }
+
+    /// How many blocks are held in a pool, not counting its children's.
+    pub fn held_in(&self, name: &str) -> u64 {
+        self.counts_of(name).map(|count| count.held).sum()
+    }
+
+    /// The owners that would expire, were this pool not paused.
+    pub fn expiring_in(&self, name: &str) -> Vec<Arc<str>> {
+        let state = self.pool(name).filter(|_| self.counts_of(name).any(|count| count.expiring > 0));
+        let ranges = state.into_iter().flat_map(|state| &state.spec().ranges);
+        let owners = ranges.flat_map(|&range| self.own(&self.held, name, range)).map(|(_, owner)| owner);
+        owners.filter(|owner| self.allocations.get(*owner).is_some_and(|held| held.expiry.is_some())).cloned().collect()
     }
 
     pub fn conflicts_outside_pools(&self, family: Family) -> Option<u64> {
@@ -121,25 +172,23 @@ impl Space {
             let count = self.counts.get(&(Some(spec.name.clone()), usage.family)).copied().unwrap_or_default();
             (usage.held, usage.conflicts) = (count.held, count.conflicts);
             let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
-            let cooling = ranges.flat_map(|&range| self.cooling.overlapping(range));
-            let is_ours = |cidr| self.home_of(cidr).is_some_and(|(_, home)| home.spec().name == spec.name);
-            usage.cooling = cooling.filter(|(block, _)| is_ours(block.cidr)).count() as u64;
+            usage.cooling = ranges.map(|&range| self.own(self.cooling.index(), &spec.name, range).len() as u64).sum();
         }
         pool
     }
 
     /// Fills in what follows from a block's surroundings.
     pub fn describe(&self, owner: &str, block: &mut Block) {
-        let home = self.home_of(block.cidr).map(|(range, state)| (range, state.spec()));
-        let pool = home.map(|(_, spec)| &spec.name);
+        let home = self.home_of(block.cidr).map(|(_, state)| state);
+        let pool = home.map(|state| &state.spec().name);
         if pool != block.pool.as_ref() {
             let former = block.former_pool.take().or(block.pool.take());
             block.former_pool = former.filter(|former| Some(former) != pool);
             block.pool = pool.cloned();
         }
-        let subnet = home.filter(|(_, spec)| spec.kind == PoolKind::Addresses);
-        block.subnet = subnet.map(|(range, _)| range);
-        block.gateway = subnet.and_then(|(range, _)| self.pool(pool?)?.gateway_of(range));
+        let subnet = home.and_then(|state| self.subnet_of(state));
+        block.subnet = subnet.and_then(|state| state.spec().ranges.iter().copied().find(|it| it.contains(block.cidr)));
+        block.gateway = subnet.zip(block.subnet).and_then(|(state, range)| state.gateway_of(range));
         block.conflict = self.held.overlapping(block.cidr).any(|(_, holder)| **holder != *owner);
     }
 
@@ -148,7 +197,15 @@ impl Space {
     }
 
     fn obstacles_in(&self, window: Cidr) -> Vec<Cidr> {
-        let held = self.held.overlapping(window).map(|(cidr, _)| cidr);
-        held.chain(self.cooling.overlapping(window).map(|(block, _)| block.cidr)).collect()
+        let held = walk::outermost(&self.held, window).into_iter().map(|(cidr, _)| cidr);
+        held.chain(walk::outermost(self.cooling.index(), window).into_iter().map(|(cidr, ())| cidr)).collect()
     }
+}
+
+/// Of the ranges around one block, the smallest. A child can have the very range of its parent, so depth breaks a tie.
+pub fn innermost<'a>(
+    around: impl Iterator<Item = (Cidr, &'a String)>,
+    depth: impl Fn(&str) -> usize,
+) -> Option<(Cidr, &'a String)> {
+    around.max_by(|a, b| a.0.prefix_length().cmp(&b.0.prefix_length()).then_with(|| depth(a.1).cmp(&depth(b.1))))
 }

@@ -7,21 +7,22 @@ use super::Space;
 impl Space {
     pub fn state(&self) -> impl PartialEq + Debug + use<> {
         // Every field by name, so that a new one is not forgotten.
-        let Self { pools, allocations, cooling, ranges, held, counts, expiries, undo_log } = self;
+        let Self { pools, allocations, cooling, ranges, auto_selected, held, counts, expiries, undo_log } = self;
         assert!(undo_log.is_none(), "an undo log outlived its transaction");
         let pools = pools.values().map(|it| {
-            (it.pool.clone(), it.grantable.clone(), it.free.clone(), it.cursors.clone(), Vec::from_iter(it.room()))
+            let layers = [&it.usable, &it.undelegated, &it.grantable, &it.free].map(Clone::clone);
+            (it.pool.clone(), layers, it.cursors.clone(), Vec::from_iter(it.room()))
         });
         let blocks = cooling.snapshot();
         let by_address = Vec::from_iter(blocks.keys().map(|&cidr| cooling.overlapping(cidr).count()));
-        let counts = counts.iter().map(|(key, count)| (key.clone(), (count.held, count.conflicts)));
+        let counts = counts.iter().map(|(key, count)| (key.clone(), (count.held, count.conflicts, count.expiring)));
         // Whether the index has a paused allocation makes no difference.
         let expiries = expiries.iter().filter(|(_, owner)| !self.is_paused(&allocations[owner])).cloned();
         (
             Vec::from_iter(pools),
             allocations.clone(),
             (blocks, by_address, cooling.first_to_end()),
-            format!("{ranges:?} {held:?}"),
+            format!("{ranges:?} {auto_selected:?} {held:?}"),
             BTreeMap::from_iter(counts),
             Vec::from_iter(expiries),
         )

@@ -6,14 +6,11 @@ use std::{
     time::SystemTime,
 };
 
-use cidrd::{
-    AdoptRequest, CreatePoolRequest, PoolField, ReleaseRequest, Revision, TransferRequest, UpdateAllocationRequest,
-    UpdatePoolRequest,
-};
+use cidrd::{AdoptRequest, ReleaseRequest, Revision, TransferRequest, UpdateAllocationRequest};
 use fastrand::Rng;
 
 use super::{
-    dice::{Dice, POOLS},
+    dice::Dice,
     model::{Details, Model, expiry},
 };
 use crate::ledger::{Call, Ledger, Refusal};
@@ -28,7 +25,7 @@ pub struct Trial {
 }
 
 /// How many events a command should have made.
-type Events = Result<u64, Refusal>;
+pub type Events = Result<u64, Refusal>;
 
 impl Trial {
     pub fn new() -> Self {
@@ -42,7 +39,7 @@ impl Trial {
     }
 
     pub fn run_command(&mut self, ledger: &mut Ledger) -> Result<(), Refusal> {
-        let outcome = match self.dice.random.u8(..28) {
+        let outcome = match self.dice.random.u8(..32) {
             0..3 => self.create_pool(ledger),
             3..7 => self.update_pool(ledger),
             7 => self.delete_pool(ledger),
@@ -50,57 +47,14 @@ impl Trial {
             17..19 => self.adopt(ledger),
             19..21 => self.update(ledger),
             21..24 => self.transfer(ledger),
+            24 => self.move_pool(ledger),
+            25..27 => self.apply_pools(ledger),
+            27 => self.create_pool(ledger),
             _ => Ok(self.release(ledger)),
         };
         self.model.revision += outcome.as_ref().unwrap_or(&0);
         assert_eq!(ledger.log().revision().number(), self.model.revision);
         outcome.map(drop)
-    }
-
-    fn create_pool(&mut self, ledger: &mut Ledger) -> Events {
-        let Self { dice, model, call, .. } = self;
-        let mut request = CreatePoolRequest::from(dice.pool());
-        let parent = request.spec.parent.as_ref().and_then(|parent| model.pools.get(parent));
-        let mut carved = None;
-        if let Some(parent) = parent.filter(|_| dice.random.bool()) {
-            let family = parent.ranges[0].family();
-            let length = dice.length(family, 2..4);
-            (request.spec.ranges, request.spec.gateways, request.spec.draining_ranges) = Default::default();
-            request.carve = vec![(family, length)];
-            carved = Some(model.next_block(&parent.name, family, length, &[]));
-        }
-        let spec = ledger.create_pool(call, request)?.pool.spec;
-        if let Some(carved) = carved {
-            assert_eq!(Some(spec.ranges[0]), carved);
-            model.cursors.insert((spec.parent.clone().unwrap(), spec.ranges[0].family()), spec.ranges[0]);
-        }
-        model.set_pool(&spec.name.clone(), Some(spec), call.now);
-        Ok(1)
-    }
-
-    fn update_pool(&mut self, ledger: &mut Ledger) -> Events {
-        let mut spec = self.dice.pool();
-        let mut fields: Vec<_> = PoolField::ALL.iter().copied().filter(|_| self.dice.random.u8(..4) == 0).collect();
-        if self.dice.random.bool() {
-            spec.paused = self.model.pools.get(&spec.name).is_some_and(|now| !now.paused) && self.dice.random.bool();
-            fields = vec![PoolField::Paused];
-        }
-        let mut request = UpdatePoolRequest::new(spec, fields);
-        request.allow_stranded_blocks = self.dice.random.bool();
-        let spec = ledger.update_pool(&self.call, request)?.pool.spec;
-        let is_changed = self.model.pools[&spec.name] != spec;
-        let resumed = self.model.set_pool(&spec.name.clone(), Some(spec), self.call.now);
-        self.saw("a full ttl after a pause", resumed > 0);
-        Ok(is_changed.into())
-    }
-
-    fn delete_pool(&mut self, ledger: &mut Ledger) -> Events {
-        let name = self.dice.pick(&POOLS);
-        let outcome = ledger.delete_pool(&self.call, "default", name, None);
-        assert_eq!(outcome.is_ok(), self.model.can_delete(name));
-        outcome?;
-        self.model.set_pool(name, None, self.call.now);
-        Ok(1)
     }
 
     fn allocate(&mut self, ledger: &mut Ledger) -> Events {

@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use cidrd::{AllocateRequest, BlockRequest, Cidr, Family, PoolKind, PoolSpec, Span, Strategy};
 use fastrand::Rng;
 
-pub const POOLS: [&str; 4] = ["p", "q", "r", "s"];
+pub const POOLS: [&str; 5] = ["p", "q", "r", "s", "t"];
 pub const OWNERS: u8 = 10;
 
 /// Makes commands within 64 addresses of each family, at the bottom or the very top of it.
@@ -35,6 +35,29 @@ impl Dice {
     pub fn any_block(&mut self, host_bits: Range<u8>) -> Cidr {
         let family = self.pick(Family::ALL);
         self.block(family, host_bits)
+    }
+
+    /// The block itself, or a half or a quarter of it.
+    pub fn inside(&mut self, block: Cidr) -> Cidr {
+        let bits = self.random.u128(block.first_bits()..=block.last_bits());
+        Cidr::from_bits(block.family(), bits, block.prefix_length() + self.random.u8(..3))
+    }
+
+    /// The block itself, or the one of twice its size.
+    pub fn around(&mut self, block: Cidr) -> Cidr {
+        let length = (block.prefix_length() - self.random.u8(..2)).max(block.family().width() - 6);
+        Cidr::from_bits(block.family(), block.first_bits(), length)
+    }
+
+    /// The range made smaller, larger, or into its halves.
+    pub fn resized(&mut self, range: Cidr) -> Vec<Cidr> {
+        let half = |bits| Cidr::from_bits(range.family(), bits, range.prefix_length() + 1);
+        let choices = [
+            vec![self.inside(range)],
+            vec![self.around(range)],
+            vec![half(range.first_bits()), half(range.last_bits())],
+        ];
+        self.pick(&choices)
     }
 
     pub fn families(&mut self) -> Vec<Family> {

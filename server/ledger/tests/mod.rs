@@ -3,6 +3,7 @@
 mod commands;
 mod dice;
 mod model;
+mod reshapes;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -45,6 +46,7 @@ fn assert_alike(ledger: &Ledger, model: &Model) {
                 (block.pool.as_ref(), block.conflict),
                 (model.home_of(block.cidr), model.is_conflict(owner, block.cidr))
             );
+            assert_eq!((block.subnet, block.gateway), model.network_of(block.cidr));
         }
     }
     for name in POOLS {
@@ -118,7 +120,7 @@ fn expire(trial: &mut Trial, ledger: &mut Ledger) {
 #[test]
 fn the_ledger_agrees_with_a_naive_model_through_restarts() {
     let (mut trial, mut changes) = (Trial::new(), BTreeSet::new());
-    for seed in 0..60 {
+    for seed in 0..std::env::var("CIDRD_MODEL_SEEDS").map_or(60, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");
         (trial.dice, trial.model) = (Dice { random: Rng::with_seed(seed), at_top: seed % 2 == 0 }, Model::default());
         let (store, mut past) = (MemoryStore::default(), BTreeMap::from([(0, BTreeMap::new())]));
@@ -138,7 +140,11 @@ fn the_ledger_agrees_with_a_naive_model_through_restarts() {
 
             storage.commit(ledger.take_writes()).unwrap();
             if trial.dice.random.u8(..25) == 0 {
+                // What was kept in step edit by edit is what a start works out at once.
+                let spaces = |ledger: &Ledger| Vec::from_iter(ledger.spaces.values().map(Space::state));
+                let kept_in_step = spaces(&ledger);
                 (storage, ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
+                assert_eq!(kept_in_step, spaces(&ledger));
             }
             assert_alike(&ledger, &trial.model);
             let (&oldest, held) = past.range(ledger.log().floor().number()..).next().unwrap();

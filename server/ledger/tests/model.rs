@@ -3,6 +3,7 @@
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
+    net::IpAddr,
     time::{Duration, SystemTime},
 };
 
@@ -93,11 +94,10 @@ impl Model {
     }
 
     /// Returns how many expiries it put off, by ending their pause.
-    pub fn set_pool(&mut self, name: &str, spec: Option<PoolSpec>, now: SystemTime) -> usize {
+    pub fn set_pools(&mut self, pools: BTreeMap<String, PoolSpec>, now: SystemTime) -> usize {
         let mut resumed = Vec::from_iter(self.held.keys().filter(|owner| self.is_paused(owner)).cloned());
-        self.cursors.retain(|(pool, _), _| pool != name || spec.is_some());
-        self.pools.remove(name);
-        self.pools.extend(spec.map(|spec| (name.to_owned(), spec)));
+        self.cursors.retain(|(pool, _), _| pools.contains_key(pool));
+        self.pools = pools;
         resumed.retain(|owner| !self.is_paused(owner) && self.details[owner].expiry.is_some());
         for owner in &resumed {
             let expiry = self.details.get_mut(owner).unwrap().expiry.as_mut().unwrap();
@@ -221,8 +221,44 @@ impl Model {
             range.last_bits() - range.first_bits() > 1 && (cidr.contains(range.address().into()) || is_broadcast)
         };
         self.lineage(&pool.name).iter().any(|pool| pool.exclusions.iter().any(|span| span.overlaps(cidr)))
-            || (pool.kind == PoolKind::Addresses
-                && (pool.ranges.iter().any(is_edge) || pool.gateways.iter().any(|&it| cidr.contains(it.into()))))
+            || self.subnet_of(&pool.name).is_some_and(|subnet| {
+                subnet.ranges.iter().any(is_edge) || subnet.gateways.iter().any(|&it| cidr.contains(it.into()))
+            })
+    }
+
+    /// The highest address pool, from this one up.
+    pub fn subnet_of(&self, name: &str) -> Option<&PoolSpec> {
+        self.lineage(name).into_iter().rfind(|pool| pool.kind == PoolKind::Addresses)
+    }
+
+    /// The subnet and the gateway that a block's holder is told.
+    pub fn network_of(&self, cidr: Cidr) -> (Option<Cidr>, Option<IpAddr>) {
+        let Some(subnet) = self.home_of(cidr).and_then(|home| self.subnet_of(home)) else { return (None, None) };
+        let gateway = subnet.gateways_by_range().find(|(range, _)| range.contains(cidr));
+        (subnet.ranges.iter().copied().find(|range| range.contains(cidr)), gateway.map(|(_, gateway)| gateway))
+    }
+
+    /// No address of a pool can be granted that could not be before, now or while a cooldown should last.
+    pub fn assert_nothing_opened_since(&self, before: &Self, now: SystemTime) {
+        for later in [0, 5, 30].map(|seconds| now + Duration::from_secs(seconds)) {
+            let [then, today] = [before, self].map(|model| {
+                let mut model = model.clone();
+                model.advance(later, 0);
+                model
+            });
+            let ranges = before.pools.values().flat_map(|pool| &pool.ranges);
+            for range in ranges {
+                for bits in range.first_bits()..=range.last_bits() {
+                    let address = Cidr::from_bits(range.family(), bits, 128);
+                    assert!(then.is_open(address) || !today.is_open(address), "{address} opened");
+                }
+            }
+        }
+    }
+
+    fn is_open(&self, address: Cidr) -> bool {
+        let home = self.home_of(address).map(|home| &self.pools[home]);
+        home.is_some_and(|home| !home.paused && self.is_free(home, address, None))
     }
 
     fn is_delegated(&self, pool: &PoolSpec, cidr: Cidr) -> bool {

@@ -43,7 +43,7 @@ pub fn ended_blocks(event: &Event) -> impl Iterator<Item = (&Allocation, &Block)
 
 /// The revision since which an allocation has been as it is. A restore changes its revision, and nothing else.
 pub fn start_revision(allocation: &Allocation) -> u64 {
-    allocation.restored_revision.map_or(allocation.revision.number(), Into::into)
+    allocation.history_start.map_or(allocation.revision.number(), Into::into)
 }
 
 pub fn batches<T>(events: impl IntoIterator<Item = T>, size: impl Fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
