@@ -9,54 +9,69 @@ use crate::{
     terminal::{counting, note},
 };
 
-/// Adoptions or releases that have passed a dry run.
+/// Adoptions or releases, by index. Each is made only when it is sent, so that a million need little memory.
+pub struct Changes<'a> {
+    pub count: usize,
+    pub operation: Box<dyn Fn(usize) -> Operation + 'a>,
+    /// Names an operation in an error.
+    pub place: Box<dyn Fn(usize) -> String + 'a>,
+}
+
+/// Changes that have passed a dry run.
 pub struct Bulk<'a> {
-    operations: &'a [Operation],
-    /// Names an operation in an error, by its index.
-    place: &'a dyn Fn(usize) -> String,
+    changes: Changes<'a>,
     /// The size of each transaction. `None` if the server has no transactions.
     parts: Option<Vec<usize>>,
 }
 
 impl<'a> Bulk<'a> {
-    /// Changes nothing, and says so now if the changes will not be atomic.
     pub async fn plan(
         session: &Session,
         operations: &'a [Operation],
         place: &'a dyn Fn(usize) -> String,
     ) -> Result<Self, Failure> {
+        let operation = Box::new(|at: usize| operations[at].clone());
+        Self::plan_changes(session, Changes { count: operations.len(), operation, place: Box::new(place) }).await
+    }
+
+    /// Changes nothing, and says so now if the changes will not be atomic.
+    pub async fn plan_changes(session: &Session, changes: Changes<'a>) -> Result<Self, Failure> {
         let trial = session.client.clone().validate_only(true);
         let (mut parts, mut start, mut most) = (Vec::new(), 0, Operation::MOST_IN_A_TRANSACTION);
-        while start < operations.len() {
-            let size = most.min(operations.len() - start);
+        let bar = counting("checking", changes.count);
+        while start < changes.count {
+            let size = most.min(changes.count - start);
             // Only the server knows how large the records and the results are.
-            match trial.transact(operations[start..start + size].iter().cloned()).await {
+            match trial.transact((start..start + size).map(&changes.operation)).await {
                 Ok(_) => {
                     parts.push(size);
                     start += size;
+                    bar.inc(size as u64);
                 }
                 Err(error) if error.reason() == Reason::LimitExceeded && error.operation().is_none() && size > 1 => {
                     most = size.div_ceil(2);
                 }
                 Err(error) if error.reason() == Reason::Unimplemented => {
+                    drop(bar);
                     note(
                         "warning: the server is too old for transactions, so this is not atomic; if it stops, run it again",
                     );
-                    return Ok(Self { operations, place, parts: None });
+                    return Ok(Self { changes, parts: None });
                 }
                 Err(error) => {
+                    drop(bar);
                     note("nothing was changed");
-                    return Err(located(error, start, place));
+                    return Err(located(error, start, &changes.place));
                 }
             }
         }
-        if parts.len() > 1 {
-            note(format_args!(
-                "warning: this is too large for one transaction, so it works in {} parts; if it stops, run it again",
-                parts.len()
-            ));
-        }
-        Ok(Self { operations, place, parts: Some(parts) })
+        drop(bar);
+        warn_of_parts(parts.len());
+        Ok(Self { changes, parts: Some(parts) })
+    }
+
+    pub fn has_transactions(&self) -> bool {
+        self.parts.is_some()
     }
 
     pub fn is_atomic(&self) -> bool {
@@ -65,20 +80,49 @@ impl<'a> Bulk<'a> {
 
     /// Returns the outcome of each operation.
     pub async fn run(&self, session: &Session, doing: &'static str) -> Result<Vec<Outcome>, Failure> {
-        let (total, bar) = (self.operations.len(), counting(doing, self.operations.len()));
+        let mut outcomes = Vec::with_capacity(self.changes.count);
+        let keep = |_, outcome| {
+            outcomes.push(outcome);
+            Ok(())
+        };
+        self.run_each(session, doing, keep).await?;
+        Ok(outcomes)
+    }
+
+    /// Gives `each` the index and the outcome of each operation, in order.
+    ///
+    /// If `each` fails, as it does when stdout is closed, the changes are still all made.
+    pub async fn run_each(
+        &self,
+        session: &Session,
+        doing: &'static str,
+        mut each: impl FnMut(usize, Outcome) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let Changes { count: total, operation, place } = &self.changes;
+        let (bar, mut result) = (counting(doing, *total), Ok(()));
+        let mut tell = |at, outcome| {
+            if result.is_ok() {
+                result = each(at, outcome);
+            }
+        };
         let Some(parts) = &self.parts else {
-            let calls = stream::iter(self.operations.iter().enumerate()).map(|(at, operation)| async move {
-                alone(&session.client, operation).await.map_err(|error| Failure::At((self.place)(at), error))
+            let calls = stream::iter(0..*total).map(|at| async move {
+                let outcome = alone(&session.client, operation(at)).await;
+                outcome.map(|outcome| (at, outcome)).map_err(|error| Failure::At(place(at), error))
             });
-            return calls.buffered(AT_ONCE).inspect_ok(|_| bar.inc(1)).try_collect().await.inspect_err(|_| {
+            let mut calls = calls.buffered(AT_ONCE).inspect_err(|_| {
                 note("some of the changes may have been made; it is safe to run the command again");
             });
+            while let Some((at, outcome)) = calls.try_next().await? {
+                bar.suspend(|| tell(at, outcome));
+                bar.inc(1);
+            }
+            return result;
         };
-        let mut outcomes = Vec::with_capacity(total);
+        let mut start = 0;
         for &size in parts {
-            let start = outcomes.len();
-            match session.client.transact(self.operations[start..start + size].iter().cloned()).await {
-                Ok(part) => outcomes.extend(part),
+            match session.client.transact((start..start + size).map(operation)).await {
+                Ok(part) => bar.suspend(|| (start..).zip(part).for_each(|(at, outcome)| tell(at, outcome))),
                 Err(error) => {
                     let state = match (start, error.is_unavailable()) {
                         _ if session.dry_run => "nothing was changed".into(),
@@ -88,12 +132,21 @@ impl<'a> Bulk<'a> {
                         (_, true) => format!("{start} of {total} changes were made, and perhaps the next {size}"),
                     };
                     note(format_args!("{state}; it is safe to run the command again"));
-                    return Err(located(error, start, self.place));
+                    return Err(located(error, start, place));
                 }
             }
+            start += size;
             bar.inc(size as u64);
         }
-        Ok(outcomes)
+        result
+    }
+}
+
+pub fn warn_of_parts(parts: usize) {
+    if parts > 1 {
+        note(format_args!(
+            "warning: this is too large for one transaction, so it works in {parts} parts; if it stops, run it again"
+        ));
     }
 }
 
@@ -104,8 +157,8 @@ fn located(error: Error, start: usize, place: &dyn Fn(usize) -> String) -> Failu
     }
 }
 
-async fn alone(client: &Client, operation: &Operation) -> Result<Outcome, Error> {
-    match operation.clone() {
+async fn alone(client: &Client, operation: Operation) -> Result<Outcome, Error> {
+    match operation {
         Operation::Adopt(request) => client.adopt(request).await.map(Outcome::Adopt),
         Operation::Release(request) => client.release(request).await.map(Outcome::Release),
         _ => unreachable!("only adopt and release work in bulk"),

@@ -1,6 +1,7 @@
 //! What people type and save.
 
 use std::{
+    fmt::Display,
     fs::File,
     io::{self, Read, Write},
     path::Path,
@@ -13,29 +14,37 @@ use jiff::{Timestamp, Zoned, civil::DateTime, tz::TimeZone};
 use crate::{failure::Failure, terminal::note};
 
 const TEXT_FILE_BYTES: u64 = 256 << 20;
+pub const NOT_TEXT: &str = "it is not UTF-8 text; save it as UTF-8 (in Excel, as \"CSV UTF-8\")";
 
 /// A file, or stdin for "-".
 pub fn open(path: &Path) -> Result<Box<dyn Read + Send>, Failure> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
     }
-    Ok(Box::new(File::open(path).map_err(|error| Failure::input(format!("cannot read {}: {error}", path.display())))?))
+    Ok(Box::new(File::open(path).map_err(|error| unreadable(path, error))?))
+}
+
+pub fn unreadable(path: &Path, problem: impl Display) -> Failure {
+    Failure::input(format!("cannot read {}: {problem}", path.display()))
+}
+
+/// Turns UTF-16 with a byte order mark into UTF-8. Anything else passes unchecked.
+pub fn decoded(file: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file)
 }
 
 /// UTF-8, or UTF-16 with a byte order mark.
 pub fn read_text(path: &Path) -> Result<String, Failure> {
     let mut text = String::new();
-    let decoder =
-        encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(open(path)?);
-    let problem = match decoder.take(TEXT_FILE_BYTES + 1).read_to_string(&mut text) {
+    let problem = match decoded(open(path)?).take(TEXT_FILE_BYTES + 1).read_to_string(&mut text) {
         Ok(bytes) if bytes as u64 > TEXT_FILE_BYTES => {
             format!("it is larger than {} MiB; split it", TEXT_FILE_BYTES >> 20)
         }
         Ok(_) if !text.contains('\0') => return Ok(text),
         Err(error) if error.kind() != io::ErrorKind::InvalidData => error.to_string(),
-        _ => "it is not UTF-8 text; save it as UTF-8 (in Excel, as \"CSV UTF-8\")".into(),
+        _ => NOT_TEXT.into(),
     };
-    Err(Failure::input(format!("cannot read {}: {problem}", path.display())))
+    Err(unreadable(path, problem))
 }
 
 /// To the server an empty value is none, so a shell variable that was never set would lift a filter or a guard.

@@ -1,6 +1,8 @@
 //! The files that people write for cidrctl.
 
-use crate::support::{Server, assert_mentions};
+use cidrd::{AdoptRequest, Filter};
+
+use crate::support::{Server, assert_mentions, cidr};
 
 const POOLS: &str = "\
 pools:
@@ -96,4 +98,78 @@ async fn every_bad_row_is_named_by_its_number_and_no_row_is_written() {
     server.ctl_with("adopt -f -", "name,subnet\na,10.0.0.0/24\n").fails(2, &["owner and cidr"]);
     server.ctl_with("adopt -f -", b"owner,cidr\nM\xfcller,10.0.0.0/24\n").fails(2, &["not UTF-8"]);
     assert_eq!(server.held().await.len(), 1);
+}
+
+#[tokio::test]
+async fn rows_past_those_that_are_explained_are_named_by_number() {
+    let server = Server::start("").await;
+    let rows = String::from_iter((2..=90).map(|row| if row == 70 { "a,10.0.0.1\n" } else { "b,nonsense\n" }));
+    server
+        .ctl_with("adopt -f -", format!("owner,cidr\n{rows}"))
+        .fails(2, &["row 50: ", "39 more, in rows 51-69, 71-90"]);
+}
+
+#[tokio::test]
+async fn a_byte_that_is_not_text_stops_the_file_however_late_it_comes() {
+    let server = Server::start("").await;
+    let start = format!("owner,cidr\n{}", format!("a,10.0.0.1{}\n", " ".repeat(1000)).repeat(1100));
+    for end in [&b"M\xfcller,10.0.0.2\n"[..], b"b,10.0.0.2\0\0\0"] {
+        server.ctl_with("adopt -f -", [start.as_bytes(), end].concat()).fails(2, &["not UTF-8"]);
+    }
+    assert_eq!(server.held().await.len(), 0);
+}
+
+#[tokio::test]
+async fn flags_name_the_columns_of_any_sheet() {
+    let (server, sheet) = (Server::start("").await, "Host,IP,Owner,Größe,Notes,PIN\ndb,10.0.1.7/24,Ann,L,old,1234\n");
+    let line = "adopt -f - --column owner=host --column cidr=IP --column description=Notes --ignore-column PIN";
+    server.ctl_with(line, sheet).fails(2, &["\"Größe\" cannot name a label"]);
+    server.ctl_with(&format!("{line} --column size=Grösse"), sheet).fails(2, &["no column \"Grösse\""]);
+    let line = format!("{line} --column size=Größe");
+    server.ctl_with(&line, sheet).fails(2, &["row 2", "write 10.0.1.7/32 for that one address"]);
+    server.ctl_with(&format!("{line} --single-addresses"), sheet).ok();
+    assert_eq!(
+        server.ctl("list -o csv").ok().replace('"', ""),
+        "owner,cidr,cidrd:description,label:owner,size\ndb,10.0.1.7/32,old,Ann,L\n"
+    );
+}
+
+#[tokio::test]
+async fn a_workbook_is_read_one_sheet_at_a_time() {
+    let (server, book) = (Server::start("").await, include_bytes!("../fixtures/hosts.xlsx"));
+    let line = "adopt -f - --column owner=Host --column 'cidr=IP address'";
+    server.ctl_with(line, book).fails(2, &["\"Berlin\", \"Paris\" each have a header"]);
+    server.ctl_with(&format!("{line} --sheet Rome"), book).fails(2, &["no sheet \"Rome\""]);
+    server.ctl_with(&format!("{line} --sheet Paris"), book).fails(2, &["row 5: \"10.0.9.300\""]);
+    server.ctl_with(line, &book[..3000]).fails(2, &["save it as .xlsx"]);
+    server.ctl_with(&format!("{line} --sheet berlin"), book).ok();
+    assert_eq!(
+        server.ctl("list -o csv").ok().replace('"', ""),
+        "owner,cidr,bits,since,vlan\ndb-01,10.0.1.7/32,,2026-03-01,30\noffice,10.0.2.0/23,23,,40\n"
+    );
+}
+
+#[tokio::test]
+async fn a_list_comes_back_unchanged_on_its_own_server_and_on_another() {
+    let (server, other) = tokio::join!(Server::start(""), Server::start(""));
+    let texts = ["x\ty", " padded ", "", "=1+1", "'=1", "a\r\nb", "\\u{9}", "x\u{202e}y", "\"a\";b", "255.255.255.0"];
+    let keys = ["Team", "team", "owner", "cidr", "space", "description", "mask", "example.com/Rack", "a_b", "a-b"];
+    for (at, text) in texts.iter().enumerate() {
+        let blocks = [cidr(&format!("10.0.{at}.0/32")), cidr(&format!("fd00:{at}::/64"))];
+        let mut request = AdoptRequest::new(format!("-\u{202e}{at}"), blocks);
+        request.labels =
+            keys.iter().zip(texts.iter().cycle().skip(at)).skip(at % 3).map(|(key, text)| (*key, *text)).collect();
+        request.description = text.trim().into();
+        server.client().adopt(request).await.unwrap();
+    }
+    let (before, csv) = (server.ctl("list -o json").ok(), server.ctl("list -o csv").ok());
+    server.ctl_with("adopt -f -", &csv).ok();
+    assert_eq!(server.ctl("list -o json").ok(), before);
+
+    other.ctl_with("adopt -f -", &csv).ok();
+    let contents = async |server: &Server| {
+        let list = server.client().list_allocations(&Filter::default()).await.unwrap().items;
+        Vec::from_iter(list.into_iter().map(|it| (it.owner, it.blocks, it.labels, it.description)))
+    };
+    assert_eq!(contents(&other).await, contents(&server).await);
 }

@@ -1,179 +1,103 @@
-//! `cidrctl adopt -f`: every row is checked, and then all are recorded together.
+//! `cidrctl adopt -f` on the sheets that teams keep: owner, CIDR and space columns, and any others as labels.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    path::Path,
-};
+use std::{collections::BTreeSet, path::Path, rc::Rc};
 
-use cidrd::{
-    AdoptRequest, Adopted, Conflict, DEFAULT_SPACE, Operation, Outcome, Reason,
-    cidr_index::CidrIndex,
-    pool_document::add_missing,
-    wire::{Encode, listed},
-};
-use futures::{StreamExt, TryStreamExt, stream};
+use cidrd::{AdoptRequest, DEFAULT_SPACE, wire::Encode};
 use serde_json::json;
 
+use super::{
+    entry::{Entries, Entry, Names, Notes},
+    held::{self, Question},
+    record::{Recording, check_late_overlap},
+    report::Report,
+};
 use crate::{
-    allocate::warn_of_expiry_in_use,
-    bulk::Bulk,
     failure::Failure,
-    input,
     output::json,
-    session::{AT_ONCE, Session},
-    spreadsheet::{self, Entry, Problem},
-    terminal::{counting, note},
+    session::Session,
+    spreadsheet::{Header, Layout, Record, mask},
+    terminal::note,
 };
 
-/// `common` has what the flags say of every row.
-pub async fn run(session: &Session, path: &Path, common: &AdoptRequest) -> Result<(), Failure> {
-    let (entries, mut problems) = spreadsheet::read(&input::read_text(path)?, &session.space);
-    problems.extend(misplaced_rows(session, &entries).await?);
-    if common.refuse_overlap {
-        problems.extend(overlapping_rows(&entries));
-    }
-    let bar = counting("checking", entries.len());
-    let checks =
-        stream::iter(&entries).map(|entry| check(session, entry, common)).buffered(AT_ONCE).inspect(|_| bar.inc(1));
-    let mut requests = Vec::new();
-    for (entry, checked) in entries.iter().zip(checks.try_collect::<Vec<_>>().await?) {
-        match checked {
-            Ok(request) => requests.push(Operation::from(request)),
-            Err(problem) => problems.push((entry.row, problem)),
-        }
-    }
-    drop(bar);
-    if !problems.is_empty() {
-        problems.sort();
-        note("nothing was adopted");
-        return Err(Failure::Input(
-            problems.iter().map(|(row, problem)| format!("{}: row {row}: {problem}", path.display())).collect(),
-        ));
-    }
+const EXPECTED: &str = "it needs the columns owner and cidr, between commas, semicolons or tabs. \
+    Name others for them with --column, or give --from netbox or --from phpipam for an export";
 
-    let row = |at: usize| format!("{}: row {}", path.display(), entries.get(at).map_or(0, |entry| entry.row));
-    let bulk = Bulk::plan(session, &requests, &row).await?;
-    let outcomes = bulk.run(session, "adopting").await?.into_iter();
-    let adopted: Vec<_> = outcomes.filter_map(|it| if let Outcome::Adopt(it) = it { Some(it) } else { None }).collect();
-    let columns: BTreeSet<_> = entries.iter().flat_map(|entry| entry.labels.iter()).map(|(key, _)| key).collect();
-    if !columns.is_empty() {
-        note(format_args!("these columns become labels: {}", listed(columns)));
-    }
-    adopted.iter().for_each(warn_of_conflicts);
-    adopted.iter().for_each(|adopted| warn_of_expiry_in_use(&adopted.allocation));
-    for (row, address) in entries.iter().flat_map(|entry| &entry.maskless_networks) {
-        note(format_args!(
-            "warning: row {row}: {address} looks like a network, but has no mask, so it is one address; write its length after a /"
-        ));
-    }
-    if session.dry_run && !bulk.is_atomic() {
-        // In a dry run no part sees the parts before it.
-        overlapping_rows(&entries).iter().for_each(|(_, overlap)| note(format_args!("warning: {overlap}")));
-    }
+pub struct Sheet<'a> {
+    pub path: &'a Path,
+    pub layout: &'a Layout,
+    /// Each row is one address, whatever mask it has.
+    pub has_single_addresses: bool,
+}
+
+/// `common` has what the flags say of every row.
+pub async fn run(session: &Session, sheet: Sheet<'_>, common: &AdoptRequest) -> Result<(), Failure> {
+    let mut report = Report::new(sheet.path);
+    let mut entries = sheet.read(&session.space, &mut report)?;
+    drop_misplaced(session, &mut entries, &mut report).await?;
+    let owners = entries.iter().map(|entry| (entry.space.clone(), Question::Owner(entry.owner.clone())));
+    let held = held::read(session, owners).await?;
+    let mut allocations = Vec::new();
+    let keep = |_: &Entry, allocation| {
+        allocations.push(allocation);
+        Ok(())
+    };
+    let late_overlap = Recording { session, common, held: &held }.run(entries, &mut report, keep).await?;
     session.note_dry_run();
-    let allocations: Vec<_> = adopted.iter().map(|adopted| adopted.allocation.clone()).collect();
     session.out.allocations(
         &allocations,
         || json!({"allocations": Vec::from_iter(allocations.iter().map(|it| json(&it.encode())))}),
     )?;
-    check_late_overlaps(common.refuse_overlap, &adopted)
+    check_late_overlap(late_overlap)
 }
 
-pub fn warn_of_conflicts(adopted: &Adopted) {
-    adopted.conflicts.iter().for_each(|conflict| note(format_args!("warning: {}", describe(adopted, conflict))));
-}
+impl Sheet<'_> {
+    /// Rows that name no space are in `default_space`.
+    fn read(&self, default_space: &str, report: &mut Report) -> Result<Vec<Entry>, Failure> {
+        let is_header = |header: &Header| header.has("owner") && header.has("cidr");
+        let (mut entries, mut spaces) = (Entries::default(), Names::default());
+        let read = self.layout.read(self.path, is_header, EXPECTED, |mut record| {
+            let space = spaces.get(record.take("space").as_deref().unwrap_or(default_space));
+            entries.add(self.entry(&mut record, space, report)?)
+        });
+        (_, report.problems) = read.inspect_err(|_| note("nothing was adopted"))?;
+        Ok(entries.into_vec())
+    }
 
-/// Its first conflict.
-pub fn overlap(adopted: &Adopted) -> Option<String> {
-    adopted.conflicts.first().map(|conflict| describe(adopted, conflict))
-}
-
-fn describe(adopted: &Adopted, conflict: &Conflict) -> String {
-    let holder =
-        if conflict.owner.is_empty() { "someone outside your scope".into() } else { format!("{:?}", conflict.owner) };
-    format!("{:?} overlaps {}, which {holder} holds", adopted.allocation.owner, conflict.cidr)
-}
-
-/// On a server that ignores `refuse_overlap`, a grant can come between the dry run and the change.
-pub fn check_late_overlaps(refuse_overlap: bool, adopted: &[Adopted]) -> Result<(), Failure> {
-    match adopted.iter().find_map(overlap).filter(|_| refuse_overlap) {
-        Some(overlap) => Err(Failure::Conflict(format!(
-            "{overlap}; the server is too old to refuse that and has recorded the conflict, so release one of them"
-        ))),
-        None => Ok(()),
+    fn entry(&self, record: &mut Record, space: Rc<str>, report: &mut Report) -> Result<Entry, String> {
+        let owner = record.take("owner").ok_or("the owner is empty")?;
+        let cell = record.take("cidr").ok_or_else(|| format!("the CIDR of {owner:?} is empty"))?;
+        let labels = record.labels()?;
+        report.saw_labels(&labels);
+        let block =
+            if self.has_single_addresses { mask::address_of(&cell)?.into() } else { mask::block_of(&cell, &labels)? };
+        if !self.has_single_addresses && mask::may_be_missing(&cell, block) {
+            let fix = "so it is one address; write its length after a /";
+            report.warn(record.row, format!("{} looks like a network, but has no mask, {fix}", block.address()));
+        }
+        let notes = Notes::new(&record.description, &labels);
+        Ok(Entry { row: record.row, space, owner: owner.into(), blocks: vec![block], notes })
     }
 }
 
 /// A block that lands in the wrong space is granted again in the right one. So a row's space must be a known one.
-async fn misplaced_rows(session: &Session, entries: &[Entry]) -> Result<Vec<Problem>, Failure> {
-    let elsewhere: Vec<_> = entries.iter().filter(|entry| entry.space != session.space).collect();
-    if elsewhere.is_empty() {
-        return Ok(Vec::new());
+async fn drop_misplaced(session: &Session, entries: &mut Vec<Entry>, report: &mut Report<'_>) -> Result<(), Failure> {
+    if entries.iter().all(|entry| *entry.space == session.space) {
+        return Ok(());
     }
     let spaces: BTreeSet<_> =
         session.client.list_pools(None).await?.items.into_iter().map(|it| it.spec.space).collect();
-    let problem = |Entry { row, space, .. }: &Entry| {
-        let problem = if session.space != DEFAULT_SPACE {
+    entries.retain(|Entry { row, space, .. }| {
+        let problem = if **space == session.space {
+            return true;
+        } else if session.space != DEFAULT_SPACE {
             format!("its space is {space:?}, but --space is {:?}; leave --space out, or split the file", session.space)
-        } else if !spaces.contains(space) {
+        } else if !spaces.contains(&**space) {
             format!("the space {space:?} has no pool; create one first, or rename the column if it is a label")
         } else {
-            return None;
+            return true;
         };
-        Some((*row, problem))
-    };
-    Ok(elsewhere.into_iter().filter_map(problem).collect())
-}
-
-/// The request for an entry, or what is wrong with it.
-async fn check(
-    session: &Session,
-    entry: &Entry,
-    common: &AdoptRequest,
-) -> Result<Result<AdoptRequest, String>, Failure> {
-    let attempt = async {
-        let mut request = AdoptRequest::new(&entry.owner, []).space(&entry.space);
-        // The owner may be granted something between this check and the write.
-        (request.keep_held, request.refuse_overlap) = (true, common.refuse_overlap);
-        (request.ttl, request.description) = (common.ttl, common.description.clone());
-        if let Some(held) = session.client.get_allocation(&entry.space, &entry.owner).await? {
-            if let Some(dropped) = held.cidrs().find(|cidr| !entry.blocks.contains(cidr)) {
-                return Ok(Err(format!(
-                    "{:?} holds {dropped}, which this would drop; add its row, or release it first",
-                    entry.owner
-                )));
-            }
-            (request.blocks, request.labels, request.revision) =
-                (held.cidrs().collect(), held.labels.clone(), Some(held.revision));
-        }
-        add_missing(&mut request.blocks, entry.blocks.iter().copied());
-        for (key, value) in common.labels.iter().chain(entry.labels.iter()) {
-            // Headers have no case, and a label that the owner has keeps its own.
-            let held = request.labels.iter().map(|(held, _)| held).find(|held| held.eq_ignore_ascii_case(key));
-            request.labels.insert(held.unwrap_or(key).to_owned(), value);
-        }
-        let tried = session.client.clone().validate_only(true).adopt(request.clone()).await;
-        // An older server ignores `refuse_overlap`, but shows the conflict.
-        tried.map(|tried| overlap(&tried).filter(|_| common.refuse_overlap).map_or(Ok(request), Err))
-    };
-    match attempt.await {
-        Err(error) if matches!(error.reason(), Reason::InvalidValue | Reason::LimitExceeded | Reason::BlockTaken) => {
-            Ok(Err(error.to_string()))
-        }
-        outcome => Ok(outcome?),
-    }
-}
-
-fn overlapping_rows(entries: &[Entry]) -> Vec<Problem> {
-    let (mut spaces, mut overlaps) = (HashMap::<_, CidrIndex<_>>::new(), Vec::new());
-    for entry in entries {
-        let earlier = spaces.entry(&entry.space).or_default();
-        for &block in &entry.blocks {
-            if let Some((other, row)) = earlier.overlapping(block).next() {
-                overlaps.push((entry.row, format!("{block} of row {} overlaps {other} of row {row}", entry.row)));
-            }
-            earlier.insert(block, entry.row);
-        }
-    }
-    overlaps
+        report.problems.push((*row, problem));
+        false
+    });
+    Ok(())
 }

@@ -1,6 +1,13 @@
 //! `cidrctl adopt`.
 
+#[allow(dead_code)]
+mod entry;
 mod file;
+#[allow(dead_code)]
+mod held;
+#[allow(dead_code)]
+mod record;
+mod report;
 
 use std::{
     io::{self, IsTerminal},
@@ -9,12 +16,16 @@ use std::{
 
 use cidrd::{AdoptRequest, Allocation, Cidr, wire::listed};
 
-use self::file::{overlap, warn_of_conflicts};
+use self::{
+    file::Sheet,
+    record::{check_late_overlap, overlap, warn_of_conflicts},
+};
 use crate::{
     allocate::{Details, Precondition, warn_of_expiry_in_use},
     failure::Failure,
     input,
     session::Session,
+    spreadsheet::Layout,
     terminal::{escaped, note},
 };
 
@@ -23,6 +34,7 @@ use crate::{
   cidrctl adopt router-1 10.32.0.0/24 fd00:10::/64
   cidrctl adopt router-1 fd00:10::/64 --keep-held
   cidrctl adopt -f addresses.csv --dry-run
+  cidrctl adopt -f hosts.xlsx --column owner=Hostname --column 'cidr=IP address'
 
 The file has the columns owner and cidr, and may have space. Any others become labels.")]
 pub struct Flags {
@@ -31,9 +43,14 @@ pub struct Flags {
     /// These replace what the owner held, which is freed
     #[arg(value_name = "CIDR", value_parser = Cidr::parse_block, value_delimiter = ',')]
     blocks: Vec<Cidr>,
-    /// A CSV file, or - for stdin. It never frees a block
+    /// A CSV, .xlsx or .xls file, or - for stdin. It never frees a block
     #[arg(short, long, conflicts_with_all = ["owner", "uid", "revision"])]
     file: Option<PathBuf>,
+    #[command(flatten)]
+    layout: Layout,
+    /// Read each row as one address, so 10.0.0.7/24 is 10.0.0.7
+    #[arg(long, requires = "file", conflicts_with = "owner")]
+    single_addresses: bool,
     /// A label to store; these replace the owner's labels
     #[arg(long, value_name = "KEY=VALUE", value_parser = input::label)]
     label: Vec<(String, String)>,
@@ -57,7 +74,8 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     (request.labels, request.refuse_overlap) = (input::labels(flags.label), flags.refuse_overlap);
     (request.ttl, request.description) = flags.details.checked(session).await?;
     if let Some(path) = &flags.file {
-        return file::run(session, path, &request).await;
+        let sheet = Sheet { path, layout: &flags.layout, has_single_addresses: flags.single_addresses };
+        return file::run(session, sheet, &request).await;
     }
     (request.revision, request.uid) = (flags.precondition.revision(), flags.precondition.uid);
     // Unless a loss is announced below, none may happen, even if the owner is granted a block meanwhile.
@@ -80,7 +98,7 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     warn_of_expiry_in_use(&adopted.allocation);
     session.note_dry_run();
     session.out.allocation(&adopted.allocation)?;
-    file::check_late_overlaps(flags.refuse_overlap, std::slice::from_ref(&adopted))
+    check_late_overlap(overlap(&adopted).filter(|_| flags.refuse_overlap))
 }
 
 fn add_held(request: &mut AdoptRequest, held: &Allocation) {

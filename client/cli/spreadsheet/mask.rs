@@ -4,7 +4,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use cidrd::{Cidr, Family, Labels};
+use cidrd::{AddressError, Cidr, Family, Labels};
 
 /// Under a header with one of these words, a number is a prefix length.
 const LENGTH_WORDS: [&str; 6] = ["prefix", "prefixlen", "prefixlength", "length", "len", "bits"];
@@ -28,7 +28,14 @@ const SIZE_WORDS: [&str; 14] = [
 
 /// The block of a row, from its CIDR cell and its other cells.
 pub fn block_of(cell: &str, others: &Labels) -> Result<Cidr, String> {
-    let block = Cidr::parse_block(cell).map_err(|error| error.to_string())?;
+    let block = Cidr::parse_block(cell).map_err(|error| match error {
+        AddressError::HostBits { address, block } => format!(
+            "{cell:?} has host bits set; write {} for that one address, or {block} for the network. \
+             --single-addresses reads every row as one address",
+            Cidr::from(address)
+        ),
+        error => error.to_string(),
+    })?;
     if cell.contains('/') {
         return Ok(block);
     }
@@ -67,6 +74,13 @@ pub fn block_of(cell: &str, others: &Labels) -> Result<Cidr, String> {
         }
     }
     Ok(block)
+}
+
+/// The one address of `10.0.0.7` or `10.0.0.7/24`.
+pub fn address_of(cell: &str) -> Result<IpAddr, String> {
+    let address =
+        if cell.contains('/') { Cidr::parse_interface(cell).map(|it| it.0) } else { cidrd::parse_address(cell) };
+    address.map_err(|error| error.to_string())
 }
 
 /// Whether a cell became one address, though it is the first of a /24 or a /64.
