@@ -5,7 +5,7 @@ use std::{fmt::Display, io};
 use cidrd::Reason;
 
 pub const EXIT_CODES: &str = "Exit codes:
-  1  check has findings     4  conflict             7  server unavailable
+  1  findings, or drift     4  conflict             7  server unavailable
   2  bad usage or input     5  pool full            8  history does not reach
   3  not found              6  refused for now      9  any other failure
                                                    10  access denied";
@@ -21,6 +21,8 @@ pub enum Failure {
     /// The server is too old for this setting.
     Unsupported(&'static str),
     Findings(usize),
+    /// The server differs from a file in so many pools and reservations.
+    Drift(usize),
     Input(Vec<String>),
     NotFound(String),
     Conflict(String),
@@ -53,6 +55,7 @@ impl Failure {
                 vec![format!("the server is too old to store {setting}, so nothing was changed; upgrade it")]
             }
             Self::Findings(count) => vec![format!("{count} finding(s)")],
+            Self::Drift(count) => vec![format!("{count} difference(s) from the file")],
             Self::Input(problems) => {
                 let more = problems.len().checked_sub(SHOWN).filter(|&more| more > 0);
                 problems.iter().take(SHOWN).cloned().chain(more.map(|more| format!("and {more} more"))).collect()
@@ -67,7 +70,7 @@ impl Failure {
         use Reason::*;
         match self {
             Self::ClosedPipe => 0,
-            Self::Findings(_) => 1,
+            Self::Findings(_) | Self::Drift(_) => 1,
             Self::Input(_) => 2,
             Self::NotFound(_) => 3,
             Self::Conflict(_) => 4,

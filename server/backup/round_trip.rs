@@ -45,7 +45,7 @@ fn pool(random: &mut Rng, revision: Revision) -> Pool {
         ipv6_prefix_length,
         exclusions,
         gateways: ranges.iter().filter(|_| kind == PoolKind::Addresses).map(|range| range.last_address()).collect(),
-        draining_ranges: Some(ranges[..random.usize(..3)].to_vec()),
+        draining_ranges: Some(ranges[..random.usize(..3)].to_vec().into()),
         draining: random.bool(),
         paused: Some(random.bool()),
         strategy: *random.choice(Strategy::ALL).unwrap(),
@@ -56,7 +56,7 @@ fn pool(random: &mut Rng, revision: Revision) -> Pool {
         labels: labels(random),
         description: text(random),
         management: random.bool().then_some(management),
-        ranges,
+        ranges: ranges.into(),
     };
     Pool::new(CreatePoolRequest::from(document).spec, revision)
 }

@@ -3,54 +3,96 @@
 //! [`PoolSpec`] is `non_exhaustive`, so outside this library a conversion could leave a field out and still compile.
 //! [`PoolDocument`] is not. Convert through it, and name every field.
 
+mod ranges;
+pub mod values;
+
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{Deserialize, Serialize};
 
+use self::values::is_default;
+pub use self::{ranges::Ranges, values::parse_size};
 use crate::{
     Cidr, CreatePoolRequest, Family, Management, OUT_OF_SCOPE, PoolField, PoolKind, PoolSpec, Selector, Span, Strategy,
-    wire::{decode_space, listed, string},
+    wire::{decode_space, given, listed, string},
 };
 
-/// A key that is left out means its default, unless its comment says otherwise.
-#[derive(Debug, Clone, Deserialize)]
+/// A pool. A key that is left out means its default, unless its description says otherwise.
+// Editors show these comments, from the JSON Schema.
+#[derive(Debug, Clone, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema), schemars(rename = "Pool"))]
 #[serde(deny_unknown_fields)]
 pub struct PoolDocument {
+    /// Unique in its space.
     pub name: String,
+    /// The routing domain. The default is that of --space.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub space: Option<String>,
-    #[serde(default, deserialize_with = "or_default")]
+    /// Whether it grants blocks, which is the default, or single addresses. It cannot change.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "String", extend("enum" = PoolKind::ALL)))]
     pub kind: PoolKind,
+    /// The pool that the ranges lie in.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
-    #[serde(default, deserialize_with = "or_default")]
-    pub ranges: Vec<Cidr>,
-    /// Sizes of ranges for the server to choose from the parent.
-    #[serde(default, deserialize_with = "sizes")]
+    /// CIDRs to grant from. A child of an address pool may also have FIRST-LAST.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>"))]
+    pub ranges: Ranges,
+    /// Sizes of ranges for the server to choose from the parent, such as ipv4/20.
+    #[serde(default, with = "values::sizes", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>", inner(pattern(r"^[iI][pP][vV][46]/[0-9]+$"))))]
     pub carve: Vec<(Family, u8)>,
+    /// The default size of an IPv4 block. The default is 24.
+    #[serde(default, deserialize_with = "values::prefix_length", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "cli", schemars(range(max = 32)))]
     pub ipv4_prefix_length: Option<u8>,
+    /// The default size of an IPv6 block. The default is 64.
+    #[serde(default, deserialize_with = "values::prefix_length", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "cli", schemars(range(max = 128)))]
     pub ipv6_prefix_length: Option<u8>,
-    #[serde(default, deserialize_with = "or_default")]
+    /// What no new grant overlaps, here or in a child pool: addresses, CIDRs or FIRST-LAST.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>"))]
     pub exclusions: Vec<Span>,
-    #[serde(default, deserialize_with = "or_default")]
+    /// For an address pool: at most one for each range.
+    #[serde(default, deserialize_with = "values::addresses", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>"))]
     pub gateways: Vec<IpAddr>,
-    /// If left out, the ranges that an agent drains stay draining.
-    pub draining_ranges: Option<Vec<Cidr>>,
-    #[serde(default, deserialize_with = "or_default")]
+    /// Those of the ranges that make no new grants. If left out, the ranges that an agent drains stay draining.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "cli", schemars(with = "Option<Vec<String>>"))]
+    pub draining_ranges: Option<Ranges>,
+    /// The pool makes no new grants, and is passed over when the server chooses one.
+    #[serde(default, deserialize_with = "values::switch", skip_serializing_if = "is_default")]
     pub draining: bool,
-    /// If left out it stays as it is, since a restore pauses pools for a reason.
+    /// The pool makes no new grants. If left out it stays as it is, since a restore pauses pools for a reason.
+    #[serde(default, deserialize_with = "values::optional_switch", skip_serializing_if = "Option::is_none")]
     pub paused: Option<bool>,
-    #[serde(default, deserialize_with = "or_default")]
+    /// With rotate, the default, a freed block is reused last. With pack, large blocks stay whole.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "String", extend("enum" = Strategy::ALL)))]
     pub strategy: Strategy,
-    #[serde(default, deserialize_with = "duration")]
+    /// For this long, such as 10m, a freed block goes only to its last owner.
+    #[serde(default, with = "values::duration", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "String"))]
     pub cooldown: Duration,
-    #[serde(default, deserialize_with = "or_default")]
+    /// The server may choose this pool for a request that names none.
+    #[serde(default, deserialize_with = "values::switch", skip_serializing_if = "is_default")]
     pub auto_select: bool,
-    #[serde(default, deserialize_with = "or_default")]
+    /// With auto_select: the labels of the requests that it serves, such as rack=a,!spot.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(with = "String"))]
     pub selector: Selector,
-    #[serde(default, deserialize_with = "or_default")]
+    /// With auto_select: a higher one is tried first.
+    #[serde(default, deserialize_with = "values::whole_number", skip_serializing_if = "is_default")]
     pub priority: i32,
-    #[serde(default, deserialize_with = "or_default")]
+    /// The pool's own labels.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
+    #[cfg_attr(feature = "cli", schemars(schema_with = "values::labels_schema"))]
     pub labels: BTreeMap<String, String>,
-    #[serde(default, deserialize_with = "or_default")]
+    /// Free text, of up to 1,024 bytes.
+    #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
     pub description: String,
     /// Set by an agent, and never declared.
     #[serde(skip)]
@@ -60,8 +102,8 @@ pub struct PoolDocument {
 /// Why a document cannot be applied to the pool that exists.
 #[derive(Debug, thiserror::Error)]
 pub enum Unchangeable {
-    #[error("pool {0}: kind and parent cannot change; delete the pool, and create it anew")]
-    KindOrParent(String),
+    #[error("pool {pool} has the kind {kind}, which cannot change; delete the pool, and create it anew")]
+    Kind { pool: String, kind: PoolKind },
     #[error("pool {pool}: carve applies only to a new pool, and it has {}; give ranges", listed(ranges))]
     Carve { pool: String, ranges: Vec<Cidr> },
 }
@@ -93,13 +135,13 @@ impl From<PoolSpec> for PoolDocument {
         Self {
             space: Some(space),
             carve: Vec::new(),
-            draining_ranges: Some(draining_ranges),
+            ranges: ranges.into(),
+            draining_ranges: Some(draining_ranges.into()),
             paused: Some(paused),
             labels: (&labels).into(),
             name,
             kind,
             parent,
-            ranges,
             ipv4_prefix_length,
             ipv6_prefix_length,
             exclusions,
@@ -144,12 +186,12 @@ impl From<PoolDocument> for CreatePoolRequest {
         let spec = PoolSpec {
             name: name.trim().to_owned(),
             space: decode_space(space.as_deref().unwrap_or_default()),
-            draining_ranges: draining_ranges.unwrap_or_default(),
+            parent: parent.as_deref().and_then(given),
+            ranges: ranges.to_vec(),
+            draining_ranges: draining_ranges.unwrap_or_default().to_vec(),
             paused: paused.unwrap_or_default(),
             labels: labels.into_iter().collect(),
             kind,
-            parent,
-            ranges,
             ipv4_prefix_length,
             ipv6_prefix_length,
             exclusions,
@@ -168,14 +210,33 @@ impl From<PoolDocument> for CreatePoolRequest {
 }
 
 impl PoolDocument {
+    /// The shortest document for these settings. It never has `paused`, since applying that could end a restore's pause.
+    pub fn describing(spec: PoolSpec, is_slice: bool) -> Self {
+        let usual = PoolSpec { kind: spec.kind, ..PoolSpec::default() };
+        let mut document = Self { paused: None, management: None, ..spec.into() };
+        document.ipv4_prefix_length.take_if(|length| *length == usual.prefix_length(Family::Ipv4));
+        document.ipv6_prefix_length.take_if(|length| *length == usual.prefix_length(Family::Ipv6));
+        document.draining_ranges.take_if(|ranges| ranges.is_empty());
+        document.draining_ranges.iter_mut().chain([&mut document.ranges]).for_each(|it| it.has_spans = is_slice);
+        document
+    }
+
+    /// Whether it writes a range as `first-last`. That suits only a slice: any other pool would take each CIDR of it
+    /// for a subnet.
+    pub fn has_spans(&self) -> bool {
+        self.draining_ranges.iter().chain([&self.ranges]).any(|ranges| ranges.has_spans)
+    }
+
     /// The settings that an existing pool should have. What was carved for it, or added by an agent, stays.
     pub fn applied_to(mut self, current: &PoolSpec) -> Result<PoolSpec, Unchangeable> {
         self.paused.get_or_insert(current.paused);
         let declares_draining_ranges = self.draining_ranges.is_some();
         let CreatePoolRequest { mut spec, carve, .. } = self.into();
-        let is_parent_hidden = spec.parent.is_some() && current.parent.as_deref() == Some(OUT_OF_SCOPE);
-        if current.kind != spec.kind || (current.parent != spec.parent && !is_parent_hidden) {
-            return Err(Unchangeable::KindOrParent(spec.name));
+        if current.kind != spec.kind {
+            return Err(Unchangeable::Kind { pool: spec.name, kind: current.kind });
+        }
+        if spec.parent.is_some() && current.parent.as_deref() == Some(OUT_OF_SCOPE) {
+            spec.parent.clone_from(&current.parent);
         }
         for size in carve {
             let is_carved =
@@ -224,31 +285,10 @@ pub fn setting(spec: &PoolSpec, field: PoolField) -> String {
     }
 }
 
-/// A size to carve, such as `ipv4/20`.
-pub fn parse_size(text: &str) -> Result<(Family, u8), String> {
-    let parsed =
-        text.split_once('/').and_then(|(family, length)| Some((family.parse().ok()?, length.trim().parse().ok()?)));
-    parsed.ok_or_else(|| format!("{text:?} is not FAMILY/LENGTH, such as ipv4/20 or ipv6/56"))
-}
-
 pub fn add_missing<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
     for item in items {
         if !list.contains(&item) {
             list.push(item);
         }
     }
-}
-
-/// In YAML, a key with nothing after it is null.
-fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
-}
-
-fn sizes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(Family, u8)>, D::Error> {
-    Vec::<String>::deserialize(deserializer)?.iter().map(|text| parse_size(text).map_err(D::Error::custom)).collect()
-}
-
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    humantime::parse_duration(&String::deserialize(deserializer)?)
-        .map_err(|error| D::Error::custom(format!("cooldown: {error}")))
 }

@@ -1,0 +1,78 @@
+//! A pool's ranges, which people may write as `first-last`.
+
+use std::ops::Deref;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+use crate::{Cidr, Span, wire::strings};
+
+/// The server's limit. It is checked here too, since one short `first-last` can stand for hundreds of CIDRs.
+const MOST_RANGES: usize = 512;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Ranges {
+    cidrs: Vec<Cidr>,
+    /// Whether they were read, or are to be written, with `first-last`.
+    pub(super) has_spans: bool,
+}
+
+impl From<Vec<Cidr>> for Ranges {
+    fn from(cidrs: Vec<Cidr>) -> Self {
+        Self { cidrs, has_spans: false }
+    }
+}
+
+impl Deref for Ranges {
+    type Target = [Cidr];
+
+    fn deref(&self) -> &[Cidr] {
+        &self.cidrs
+    }
+}
+
+/// One entry of the list.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+enum Written {
+    Cidr(Cidr),
+    Span(Span),
+}
+
+impl TryFrom<String> for Written {
+    type Error = crate::AddressError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.contains('-') { text.parse().map(Self::Span) } else { text.parse().map(Self::Cidr) }
+    }
+}
+
+impl<'de> Deserialize<'de> for Ranges {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut ranges = Self::default();
+        for written in Vec::deserialize(deserializer)? {
+            match written {
+                Written::Cidr(cidr) => ranges.cidrs.push(cidr),
+                Written::Span(span) => {
+                    ranges.cidrs.extend(span.cidrs());
+                    ranges.has_spans = true;
+                }
+            }
+            if ranges.len() > MOST_RANGES {
+                return Err(D::Error::custom(format!("the ranges come to more than {MOST_RANGES} CIDRs")));
+            }
+        }
+        Ok(ranges)
+    }
+}
+
+impl Serialize for Ranges {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let follows = |a: &Cidr, b: &Cidr| self.has_spans && a.last_bits().checked_add(1) == Some(b.first_bits());
+        let written = |run: &[Cidr]| match Span::new(run[0].address(), run[run.len() - 1].last_address()) {
+            // Only if it reads back as the same list.
+            Ok(span) if run.len() > 1 && span.cidrs().eq(run.iter().copied()) => vec![span.to_string()],
+            _ => strings(run),
+        };
+        serializer.collect_seq(self.chunk_by(follows).flat_map(written))
+    }
+}

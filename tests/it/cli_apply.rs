@@ -1,1 +1,0 @@
-//! The plan in a file: apply, diff and plan.
