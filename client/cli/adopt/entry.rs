@@ -74,10 +74,6 @@ impl Entries {
         }
     }
 
-    pub fn has(&self, key: &Key) -> bool {
-        self.positions.contains_key(key)
-    }
-
     pub fn into_vec(self) -> Vec<Entry> {
         self.list
     }

@@ -1,11 +1,9 @@
 //! `cidrctl adopt`.
 
-#[allow(dead_code)]
 mod entry;
 mod file;
-#[allow(dead_code)]
 mod held;
-#[allow(dead_code)]
+mod ipam;
 mod record;
 mod report;
 
@@ -18,6 +16,7 @@ use cidrd::{AdoptRequest, Allocation, Cidr, wire::listed};
 
 use self::{
     file::Sheet,
+    ipam::{Export, Source},
     record::{check_late_overlap, overlap, warn_of_conflicts},
 };
 use crate::{
@@ -35,8 +34,9 @@ use crate::{
   cidrctl adopt router-1 fd00:10::/64 --keep-held
   cidrctl adopt -f addresses.csv --dry-run
   cidrctl adopt -f hosts.xlsx --column owner=Hostname --column 'cidr=IP address'
+  cidrctl adopt -f netbox_prefixes.csv --from netbox
 
-The file has the columns owner and cidr, and may have space. Any others become labels.")]
+Without --from, the file has the columns owner and cidr, and may have space. Any others become labels.")]
 pub struct Flags {
     #[arg(required_unless_present = "file", requires = "blocks")]
     owner: Option<String>,
@@ -46,6 +46,13 @@ pub struct Flags {
     /// A CSV, .xlsx or .xls file, or - for stdin. It never frees a block
     #[arg(short, long, conflicts_with_all = ["owner", "uid", "revision"])]
     file: Option<PathBuf>,
+    /// The file is this program's export of prefixes, addresses or IP ranges
+    #[arg(long, value_name = "PROGRAM", ignore_case = true, requires = "file")]
+    #[arg(conflicts_with_all = ["owner", "ttl", "single_addresses"])]
+    from: Option<Source>,
+    /// Put this VRF's rows in this space, in place of the space of the VRF's name
+    #[arg(long, value_name = "VRF=SPACE", requires = "from", conflicts_with = "owner", value_parser = ipam::choice)]
+    vrf: Vec<(String, String)>,
     #[command(flatten)]
     layout: Layout,
     /// Read each row as one address, so 10.0.0.7/24 is 10.0.0.7
@@ -73,6 +80,9 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let mut request = AdoptRequest::new(flags.owner.unwrap_or_default(), flags.blocks).space(&session.space);
     (request.labels, request.refuse_overlap) = (input::labels(flags.label), flags.refuse_overlap);
     (request.ttl, request.description) = flags.details.checked(session).await?;
+    if let (Some(path), Some(source)) = (&flags.file, flags.from) {
+        return ipam::run(session, Export { path, layout: &flags.layout, source, vrfs: &flags.vrf }, &request).await;
+    }
     if let Some(path) = &flags.file {
         let sheet = Sheet { path, layout: &flags.layout, has_single_addresses: flags.single_addresses };
         return file::run(session, sheet, &request).await;

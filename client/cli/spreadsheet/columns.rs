@@ -166,7 +166,7 @@ impl Header {
     }
 }
 
-impl Record<'_> {
+impl<'a> Record<'a> {
     pub fn get(&self, name: &str) -> Option<&str> {
         self.named.iter().find(|(key, _)| is_named(key, name)).map(|(_, cell)| &**cell)
     }
@@ -175,6 +175,11 @@ impl Record<'_> {
     pub fn take(&mut self, name: &str) -> Option<String> {
         let at = self.named.iter().position(|(key, _)| is_named(key, name))?;
         Some(self.named.swap_remove(at).1)
+    }
+
+    /// Gives back a cell that was taken.
+    pub fn put(&mut self, name: &'a str, cell: String) {
+        self.named.push((name, cell));
     }
 
     /// The cells that were not taken.

@@ -83,6 +83,17 @@ pub fn address_of(cell: &str) -> Result<IpAddr, String> {
     address.map_err(|error| error.to_string())
 }
 
+/// A CIDR, or a network's address and its mask.
+pub fn network_of(cell: &str, mask: Option<&str>) -> Result<Cidr, String> {
+    let cidr = match mask {
+        Some(mask) => {
+            format!("{cell}/{}", prefix_length("mask", mask).ok_or_else(|| format!("{mask:?} is not a mask"))?)
+        }
+        None => cell.to_owned(),
+    };
+    cidr.parse().map_err(|error: AddressError| error.to_string())
+}
+
 /// Whether a cell became one address, though it is the first of a /24 or a /64.
 pub fn may_be_missing(cell: &str, block: Cidr) -> bool {
     let usual = if block.family() == Family::Ipv4 { 24 } else { 64 };

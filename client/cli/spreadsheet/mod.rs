@@ -1,7 +1,6 @@
 //! Tables in files: CSV in both directions, and workbooks to read. What a row means is up to the caller.
 
 mod cell;
-#[allow(dead_code)]
 mod columns;
 pub mod mask;
 mod row;

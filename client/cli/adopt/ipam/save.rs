@@ -1,0 +1,81 @@
+//! Sending a plan's changes to the server.
+
+use cidrd::{ApplyPoolsRequest, CreatePoolRequest, Error, Reason, UpdatePoolRequest};
+
+use super::plan::{Draft, Plan};
+use crate::{adopt::report::Report, bulk::warn_of_parts, failure::Failure, session::Session, terminal::note};
+
+/// Changes that have passed a dry run.
+pub struct Checked<'a> {
+    plan: &'a Plan<'a>,
+    /// Each is one transaction.
+    parts: Vec<Vec<&'a Draft>>,
+}
+
+pub async fn check<'a>(session: &Session, plan: &'a Plan<'a>, report: &mut Report<'_>) -> Result<Checked<'a>, Failure> {
+    let (trial, changes) = (session.client.clone().validate_only(true), Vec::from_iter(plan.changes()));
+    let (mut rest, mut parts, mut most) = (&changes[..], Vec::new(), ApplyPoolsRequest::MOST_POOLS);
+    while let Some(first) = rest.first() {
+        let (part, after) = rest.split_at(most.min(rest.len()));
+        // A dry run does not see the parts before it. In address order, the parents that it lacks are those of its first pool.
+        let parents = plan.lineage(first).skip(1).filter(|parent| parent.current.is_none());
+        match trial.apply_pools(request(parents.chain(part.iter().copied()))).await {
+            Ok(applied) => {
+                for saved in applied.created {
+                    let row = plan.named(&saved.pool.spec.space, &saved.pool.spec.name).and_then(|draft| draft.row);
+                    saved.warnings.into_iter().for_each(|warning| report.warn(row.unwrap_or_default(), warning));
+                }
+                parts.push(part.to_vec());
+                rest = after;
+            }
+            Err(error) if is_too_large(&error) && part.len() > 1 => most = part.len().div_ceil(2),
+            Err(error) => {
+                note("nothing was changed");
+                return Err(located(error, plan, report));
+            }
+        }
+    }
+    warn_of_parts(parts.len());
+    Ok(Checked { plan, parts })
+}
+
+impl Checked<'_> {
+    pub async fn save(&self, session: &Session, report: &Report<'_>) -> Result<(), Failure> {
+        let mut saved = 0;
+        for part in self.parts.iter().filter(|_| !session.dry_run) {
+            if let Err(error) = session.client.apply_pools(request(part.iter().copied())).await {
+                let doubt =
+                    if error.is_unavailable() { format!(", and perhaps {} more", part.len()) } else { String::new() };
+                let total = self.plan.changes().count();
+                note(format_args!("{saved} of {total} pool(s) were saved{doubt}; it is safe to run the command again"));
+                return Err(located(error, self.plan, report));
+            }
+            saved += part.len();
+        }
+        Ok(())
+    }
+}
+
+fn request<'a>(drafts: impl Iterator<Item = &'a Draft>) -> ApplyPoolsRequest {
+    let mut request = ApplyPoolsRequest::default();
+    for Draft { spec, current, .. } in drafts {
+        match current {
+            Some(current) => request.update.extend(UpdatePoolRequest::between(current, spec.clone())),
+            None => {
+                let mut create = CreatePoolRequest::from(spec.clone());
+                create.absorb = true;
+                request.create.push(create);
+            }
+        }
+    }
+    request
+}
+
+fn is_too_large(error: &Error) -> bool {
+    error.reason() == Reason::LimitExceeded && error.metadata("in_pool").is_none()
+}
+
+fn located(error: Error, plan: &Plan, report: &Report) -> Failure {
+    let row = || plan.named(error.metadata("in_space")?, error.metadata("in_pool")?)?.row;
+    Failure::At(report.place(row()), error)
+}
