@@ -5,6 +5,7 @@ mod chart;
 mod cni;
 mod history;
 mod on_etcd;
+mod plan;
 mod race;
 mod report;
 mod scale;
@@ -21,7 +22,7 @@ mod store {
 use report::Report;
 
 const RUNS: usize = 5;
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 12] = [
     "race",
     "real-nodes",
     "as-shipped",
@@ -31,6 +32,7 @@ const PARTS: [&str; 11] = [
     "failover",
     "cni",
     "million",
+    "plan",
     "history",
     "churn",
 ];
@@ -51,6 +53,7 @@ async fn main() {
             "failover" => on_etcd::failover(&mut report).await,
             "cni" => cni::add(&mut report).await,
             "million" => scale::million(&mut report).await,
+            "plan" => plan::ten_times(&mut report).await,
             "history" => history::ten_million(&mut report).await,
             _ => scale::churn(&mut report).await,
         }

@@ -143,10 +143,11 @@ async fn run(session: &Session, command: Command) -> Result<(), Failure> {
             | Command::Allocate(_)
             | Command::Update(_)
             | Command::Transfer(_)
+            | Command::Pool(pool::Command::List(_) | pool::Command::Get { .. })
     );
     if session.out.format == Format::Csv && !has_csv {
         return Err(Failure::input(
-            "-o csv is for list, get, whois, allocate, update and transfer; use table, json or yaml",
+            "-o csv is for list, get, whois, allocate, update, transfer, pool list and pool get; use table, json or yaml",
         ));
     }
     match command {
@@ -180,7 +181,7 @@ fn warn_of_unused_flags(command: &Command, matches: &ArgMatches) {
         std::iter::successors(Some(matches), |it| it.subcommand().map(|(_, inner)| inner)).last().unwrap_or(matches);
     let has_all_spaces = matches!(verb.try_get_one::<bool>("all_spaces"), Ok(Some(true)));
     let only_reads = match command {
-        Command::Pool(command) => matches!(command, pool::Command::Get { .. } | pool::Command::List { .. }),
+        Command::Pool(command) => matches!(command, pool::Command::Get { .. } | pool::Command::List(_)),
         Command::Plan(command) => command.only_reads(),
         _ => !matches!(
             command,

@@ -34,13 +34,13 @@ pub fn percent(share: f64) -> String {
     if share > 0.0 && share < 0.01 { "<1%".into() } else { format!("{}%", (share * 100.0).floor()) }
 }
 
-/// The SPACE column is left out when it would only ever say "default", and EXPIRES and DESCRIPTION when they are empty.
+/// The SPACE column is left out when it would only ever say "default", and some others when they are empty.
 fn with_spaces<'a>(names: &str, rows: impl Iterator<Item = (&'a str, Vec<String>)>) -> String {
     let names = header(&format!("SPACE {names}"));
     let rows: Vec<Vec<_>> = rows.map(|(space, row)| [space.to_owned()].into_iter().chain(row).collect()).collect();
     let is_shown = |(at, name): (usize, &String)| match &**name {
         "SPACE" => rows.iter().any(|row| row[at] != cidrd::DEFAULT_SPACE),
-        "EXPIRES" | "DESCRIPTION" => rows.iter().any(|row| !row[at].is_empty()),
+        "EXPIRES" | "DESCRIPTION" | "PARENT" => rows.iter().any(|row| !row[at].is_empty()),
         _ => true,
     };
     let shown: Vec<_> = names.iter().enumerate().map(is_shown).collect();
@@ -73,7 +73,7 @@ pub fn allocations(allocations: &[Allocation]) -> String {
     )
 }
 
-fn state(spec: &PoolSpec) -> &'static str {
+pub fn state(spec: &PoolSpec) -> &'static str {
     match (spec.paused, spec.draining) {
         (true, _) => "paused",
         (false, true) => "draining",
@@ -81,14 +81,26 @@ fn state(spec: &PoolSpec) -> &'static str {
     }
 }
 
+/// A pool's ranges of one family. Where it could be a slice, those that adjoin are written as FIRST-LAST.
+pub fn ranges(spec: &PoolSpec, family: cidrd::Family) -> Vec<String> {
+    let may_be_slice = spec.kind == cidrd::PoolKind::Addresses && spec.parent.is_some() && spec.gateways.is_empty();
+    let ranges = spec.ranges.iter().filter(|range| range.family() == family);
+    let ranges = Vec::from_iter(ranges.map(|&range| (range, spec.draining_ranges.contains(&range))));
+    let runs =
+        ranges.chunk_by(|a, b| may_be_slice && a.1 == b.1 && a.0.last_bits().checked_add(1) == Some(b.0.first_bits()));
+    let text = |run: &[(cidrd::Cidr, bool)]| match run {
+        [(first, _), .., (last, _)] => format!("{}-{}", first.address(), last.last_address()),
+        _ => joined(run.iter().map(|(range, _)| range)),
+    };
+    runs.map(|run| text(run) + if run[0].1 { " (draining)" } else { "" }).collect()
+}
+
 pub fn pools(pools: &[Pool]) -> String {
     let row = |spec: &PoolSpec, usage: &Usage| {
-        let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
         vec![
             spec.name.clone(),
-            joined(ranges.map(|range| {
-                format!("{range}{}", if spec.draining_ranges.contains(range) { " (draining)" } else { "" })
-            })),
+            string(spec.parent.as_ref()),
+            joined(ranges(spec, usage.family)),
             format!("/{}", usage.prefix_length),
             usage.held.to_string(),
             count(&usage.free),
@@ -102,17 +114,20 @@ pub fn pools(pools: &[Pool]) -> String {
         ]
     };
     let rows = pools.iter().flat_map(|pool| pool.usage.iter().map(|usage| (&*pool.spec.space, row(&pool.spec, usage))));
-    with_spaces("NAME RANGES BLOCK HELD FREE COOLING EXCLUDED FULL LARGEST-FREE CONFLICTS STATE DESCRIPTION", rows)
+    with_spaces(
+        "NAME PARENT RANGES BLOCK HELD FREE COOLING EXCLUDED FULL LARGEST-FREE CONFLICTS STATE DESCRIPTION",
+        rows,
+    )
 }
 
 /// How one pool's settings differ from another's.
 pub fn differences(before: &PoolSpec, after: &PoolSpec) -> Vec<String> {
     let shown = |spec, field| Some(setting(spec, field)).filter(|text| !text.is_empty()).unwrap_or("none".into());
-    before
-        .differences(after)
-        .into_iter()
-        .map(|field| format!("{field}: {} -> {}", shown(before, field), shown(after, field)))
-        .collect()
+    let [old, new] = [before, after].map(|spec| spec.parent.as_deref().unwrap_or("none"));
+    let parent = (before.parent != after.parent).then(|| format!("parent: {old} -> {new}"));
+    let fields = before.differences(after).into_iter();
+    let fields = fields.map(|field| format!("{field}: {} -> {}", shown(before, field), shown(after, field)));
+    parent.into_iter().chain(fields).collect()
 }
 
 /// A pool's usage, and the settings that are not the default.
@@ -137,6 +152,11 @@ fn allocation_change(event: &Event, change: &Change<Allocation>) -> String {
     let expiry = |allocation: &Allocation| allocation.expiry.map_or("never".into(), |expiry| time(expiry.time));
     match before {
         Some(before) => {
+            for blocks in before.blocks.iter().zip(&after.blocks).filter(|(old, new)| old.cidr == new.cidr) {
+                let [old, new] = <[_; 2]>::from(blocks).map(|block| block.pool.as_deref().unwrap_or("none"));
+                parts.extend((old != new).then(|| format!("pool: {old} -> {new}")));
+            }
+            parts.dedup();
             let keys: BTreeSet<_> = before.labels.iter().chain(after.labels.iter()).map(|(key, _)| key).collect();
             for key in keys.into_iter().filter(|key| before.labels.get(key) != after.labels.get(key)) {
                 let [old, new] = [before, after].map(|it| it.labels.get(key).unwrap_or("none"));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cidrd::{Cidr, cidr_index::CidrIndex};
+use cidrd::{Cidr, Span, cidr_index::CidrIndex};
 
 use super::free_space::FreeSpace;
 
@@ -41,9 +41,21 @@ pub fn outermost_within<T: Ord>(index: &CidrIndex<T>, window: Cidr) -> Vec<(Cidr
     })
 }
 
-/// The fewest entries that cover all that the index has in `window`.
-pub fn outermost<T: Ord>(index: &CidrIndex<T>, window: Cidr) -> Vec<(Cidr, &T)> {
-    index.containing(window).next().map_or_else(|| outermost_within(index, window), |around| vec![around])
+/// The fewest blocks that cover all that the index has in `window`.
+pub fn cover<T: Ord>(index: &CidrIndex<T>, window: Cidr) -> Vec<Cidr> {
+    if index.containing(window).next().is_some() {
+        return vec![window];
+    }
+    let mut cover = Vec::new();
+    for run in outermost_within(index, window).chunk_by(|a, b| a.0.last_bits() + 1 == b.0.first_bits()) {
+        match run {
+            [first, .., last] => {
+                cover.extend(Span::new(first.0.address(), last.0.last_address()).into_iter().flat_map(Span::cidrs))
+            }
+            alone => cover.extend(alone.iter().map(|&(block, _)| block)),
+        }
+    }
+    cover
 }
 
 /// What is left of `ranges`, in address order.

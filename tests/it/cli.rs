@@ -22,7 +22,7 @@ async fn a_range_is_added_drained_and_removed_once_empty() {
     assert_eq!(server.ctl("allocate a --pool pods -o json").json()["blocks"][0]["cidr"], "10.7.0.0/24");
     server.ctl("pool update pods --remove-range 10.0.0.0/24").ok();
     assert_eq!(
-        server.ctl("pool list").ok(),
+        server.ctl("pool list -o wide").ok(),
         "NAME  RANGES       BLOCK  HELD  FREE  COOLING  EXCLUDED  FULL  LARGEST-FREE  CONFLICTS  STATE\n\
          pods  10.7.0.0/23  /24    1     1     0        0         50%   10.7.1.0/24   0          open\n"
     );

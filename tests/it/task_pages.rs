@@ -21,6 +21,7 @@ async fn the_pages_on_pools_allocations_expiry_and_spreadsheets_print_what_they_
     for (page, title, flags) in [
         ("pools.md", "Pools", ""),
         ("git.md", "Keep the plan in Git", ""),
+        ("reshape.md", "Reshaping a plan", ""),
         ("allocations.md", "Allocations", "--pool pods=10.32.0.0/12"),
         ("expiry.md", "Expiry", "--pool pods=10.32.0.0/12"),
         ("spreadsheets.md", "Spreadsheets", "--pool pods=10.32.0.0/12,fd00:10::/48"),

@@ -183,7 +183,7 @@ async fn each_limit_is_named_and_changes_nothing() {
     let before = all_that_shows(&server);
     for (operation, count, limit) in [
         (allocate("a"), MOST + 1, "10000"),
-        (relabel("large", labels(512)).into(), 130, "4194304"),
+        (relabel("large", labels(512)).into(), 520, "16777216"),
         (relabel("large", labels(0)).into(), 4100, "262144"),
         (allocate("large"), 2100, "67108864"),
     ] {

@@ -100,7 +100,6 @@ pub fn write(allocations: &[Allocation]) -> io::Result<Vec<u8>> {
 }
 
 /// Prints one row for each pool and family.
-#[allow(dead_code)]
 pub fn write_pools(pools: &[Pool]) -> Result<(), Failure> {
     pools_to(pools, BufWriter::new(io::stdout().lock())).map_err(io_error).map_err(Failure::io("write CSV"))
 }

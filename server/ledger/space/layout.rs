@@ -73,10 +73,13 @@ impl Space {
             let is_in = |specs: &[&PoolSpec], name: &str| specs.iter().any(|spec| spec.name == name);
             let left = old_ancestors.iter().filter(|spec| !is_in(&new_ancestors, &spec.name));
             let joined = new_ancestors.iter().filter(|spec| !is_in(&old_ancestors, &spec.name));
-            let inherited = left.chain(joined).flat_map(|spec| unusable(spec));
+            let inherited = left
+                .chain(joined)
+                .flat_map(|spec| exclusions(spec).union(&reserved(spec)).copied().collect::<Vec<_>>());
             let inherited = inherited.flat_map(|span| now.ranges.iter().filter_map(move |&range| clipped(span, range)));
-            let (old, new) = (BTreeSet::from_iter(unusable(then)), BTreeSet::from_iter(unusable(now)));
-            for window in old.symmetric_difference(&new).copied().chain(inherited).flat_map(Span::cidrs) {
+            // Each by itself, since a slice's own edges are not reserved, and would hide an exclusion of one.
+            let own = [&exclusions(then) ^ &exclusions(now), &reserved(then) ^ &reserved(now)];
+            for window in own.into_iter().flatten().chain(inherited).flat_map(Span::cidrs) {
                 for (_, pool) in self.ranges.overlapping(window).filter(|(_, pool)| !is_in(&new_ancestors, pool)) {
                     mark(Some(pool), &[window]);
                 }
@@ -123,7 +126,10 @@ fn ancestors<'a>(
     iter::successors(spec.parent.as_deref().and_then(find), move |spec| find(spec.parent.as_ref()?))
 }
 
-/// What a pool keeps from itself and from the pools below it.
-fn unusable(spec: &PoolSpec) -> impl Iterator<Item = Span> {
-    spec.exclusions.iter().copied().chain(spec.reserved_addresses().map(|address| Cidr::from(address).into()))
+fn exclusions(spec: &PoolSpec) -> BTreeSet<Span> {
+    spec.exclusions.iter().copied().collect()
+}
+
+fn reserved(spec: &PoolSpec) -> BTreeSet<Span> {
+    spec.reserved_addresses().map(|address| Cidr::from(address).into()).collect()
 }

@@ -197,8 +197,7 @@ impl Space {
     }
 
     fn obstacles_in(&self, window: Cidr) -> Vec<Cidr> {
-        let held = walk::outermost(&self.held, window).into_iter().map(|(cidr, _)| cidr);
-        held.chain(walk::outermost(self.cooling.index(), window).into_iter().map(|(cidr, ())| cidr)).collect()
+        [walk::cover(&self.held, window), walk::cover(self.cooling.index(), window)].concat()
     }
 }
 
