@@ -129,3 +129,30 @@ async fn an_allocation_that_changes_after_it_was_listed_is_not_released() {
     server.ctl(&format!("release --pool pods --yes {raced}")).fails(4, &["were not released: b"]);
     assert_eq!(Vec::from_iter(server.held().await.into_keys()), ["b"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn apply_changes_nothing_if_what_it_read_has_changed_meanwhile() {
+    let before = "name: net\npools: [{name: a, ranges: [10.1.0.0/16]}, {name: b, ranges: [10.2.0.0/16]}]";
+    let after = "name: net\npools: [{name: a, ranges: [10.1.0.0/16], strategy: pack}]\n\
+                 reservations: [{owner: vpn, blocks: [10.1.0.0/24]}]";
+    for (line, code, problem) in [
+        ("pool update a --cooldown 1h", 4, "meanwhile"),
+        ("pool update b --remove-label cidrd.io/plan", 4, "meanwhile"),
+        ("allocate rival --pool b", 6, "still holds"),
+        ("allocate rival --pool a", 4, "\"rival\" holds"),
+        ("adopt vpn 10.9.0.0/24", 4, "10.9.0.0/24"),
+    ] {
+        let server = Server::start("").await;
+        server.ctl_with("apply -f -", before).ok();
+        let rival = meanwhile(&server, line);
+        let via = proxy(&server, move |method, message| {
+            if method == "Transact" {
+                rival();
+            }
+            Some(message.to_vec())
+        })
+        .await;
+        server.ctl_with(&format!("apply -f - --prune {via}"), after).fails(code, &[problem, "nothing was changed"]);
+        assert_eq!(server.ctl("list -o json").json()["revision"], "3");
+    }
+}

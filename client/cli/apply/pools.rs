@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cidrd::{
-    CreatePoolRequest, DeletePoolRequest, OUT_OF_SCOPE, Pool, PoolKind, PoolSpec, UpdatePoolRequest,
-    pool_document::{PoolDocument, Unchangeable},
+    CreatePoolRequest, DeletePoolRequest, OUT_OF_SCOPE, Pool, PoolField, PoolKind, PoolSpec, UpdatePoolRequest,
+    pool_document::{PoolDocument, Unchangeable, add_missing},
 };
 
 use super::{
@@ -58,11 +58,16 @@ fn update<'a>(comparison: &Comparison, document: &PoolDocument, current: &'a Poo
     let mut wanted = document.clone().applied_to(&current.spec)?;
     let mark = current.spec.labels.get(mark::LABEL);
     set_mark(&mut wanted, if current.spec.management.is_some() { mark } else { comparison.mark_after(mark) });
-    let (fields, reparent) = (current.spec.differences(&wanted), wanted.parent != current.spec.parent);
+    let (mut fields, reparent) = (current.spec.differences(&wanted), wanted.parent != current.spec.parent);
     if fields.is_empty() && !reparent {
         return Ok(Action::Unchanged);
     }
-    let absorb = comparison.options.absorb && wanted.ranges != current.spec.ranges;
+    let has_new_ranges = fields.contains(&PoolField::Ranges);
+    if has_new_ranges {
+        // Unless it is sent these, the server drops those of a removed range, though the file still has them.
+        add_missing(&mut fields, [PoolField::Gateways, PoolField::DrainingRanges]);
+    }
+    let absorb = comparison.options.absorb && has_new_ranges;
     let mut request = UpdatePoolRequest::new(wanted, fields);
     (request.revision, request.reparent, request.absorb) = (Some(current.revision.clone()), reparent, absorb);
     Ok(Action::Update(&current.spec, request))

@@ -66,7 +66,8 @@ async fn a_quoted_value_is_read_and_a_wrong_one_is_refused_in_plain_words() {
         ("labels: [a]", "expected keys and values"),
         ("labels: *nowhere", "no anchor"),
         ("gateway: fd00::1", "\"gateway\" is not a key here"),
-        ("name: b", "name"),
+        ("name: b", "duplicate"),
+        ("cooldown:\u{a0}10m", "no-break space"),
     ] {
         apply(&server, "", &file(line)).fails(2, &["stdin, line 4", problem]);
     }

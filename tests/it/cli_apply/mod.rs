@@ -118,6 +118,38 @@ async fn a_level_is_inserted_around_a_live_block_and_taken_out_again() {
 }
 
 #[tokio::test]
+async fn a_pool_with_new_ranges_keeps_the_gateway_that_the_file_gives() {
+    let server = Server::start("").await;
+    let file = |range| format!("pools: [{{name: a, kind: addresses, ranges: ['{range}'], gateways: ['fe80::1']}}]");
+    apply(&server, "", &file("fd01::/64")).ok();
+    assert_eq!(apply(&server, "", &file("fd02::/64")).ok(), "pool a updated\n  ranges: fd01::/64 -> fd02::/64\n");
+    assert_eq!(server.ctl_with("diff -f -", file("fd02::/64")).ok(), "");
+}
+
+/// Each caller's token is in a file of its name.
+async fn server_for(callers: &[(&str, &str)]) -> (Server, tempfile::NamedTempFile) {
+    let access = tempfile::NamedTempFile::new().unwrap();
+    let lines = callers.iter().map(|(name, keys)| format!("{{name: {name}, token: the-token-of-{name}, {keys}}}"));
+    fs::write(&access, format!("callers: [{}]", listed(lines))).unwrap();
+    let server = Server::start(&format!("--access-file {}", access.path().display())).await;
+    callers.iter().for_each(|(name, _)| save(&server, name, &format!("the-token-of-{name}")));
+    (server, access)
+}
+
+#[tokio::test]
+async fn a_team_keeps_its_part_in_a_file_without_seeing_the_parent() {
+    let callers = [("admin", "role: admin"), ("team", "role: admin, spaces: [default], pools: [team*]")];
+    let (server, _access) = server_for(&callers).await;
+    let plan = "pools: [{name: top, ranges: [10.0.0.0/8]}, {name: team, parent: top, ranges: [10.1.0.0/16]}]";
+    apply(&server, "--token-file admin", plan).ok();
+    let part = "name: team\npools:\n- {name: team, parent: top, ranges: [10.1.0.0/16], strategy: pack}\n";
+    apply(&server, "--token-file team", &format!("{part}- {{name: team-a, parent: team, carve: [ipv4/20]}}")).ok();
+    assert_eq!(apply(&server, "--token-file team --prune", part).ok(), "pool team unchanged\npool team-a deleted\n");
+    assert_eq!(server.ctl_with("diff -f - --token-file team", server.ctl("plan --token-file team").ok()).ok(), "");
+    apply(&server, "--token-file team", plan).fails(10, &["nothing was changed"]);
+}
+
+#[tokio::test]
 async fn first_last_makes_a_slice_and_is_refused_for_any_other_pool() {
     let server = Server::start("").await;
     let file = "pools:
@@ -132,11 +164,7 @@ async fn first_last_makes_a_slice_and_is_refused_for_any_other_pool() {
 
 #[tokio::test]
 async fn diff_exits_with_1_on_drift_and_needs_only_a_reader() {
-    let access = tempfile::NamedTempFile::new().unwrap();
-    let caller = |role| format!("- {{name: {role}, role: {role}, token: the-token-of-{role}}}\n");
-    fs::write(&access, format!("callers:\n{}{}", caller("admin"), caller("reader"))).unwrap();
-    let server = Server::start(&format!("--access-file {}", access.path().display())).await;
-    ["admin", "reader"].iter().for_each(|role| save(&server, role, &format!("the-token-of-{role}")));
+    let (server, _access) = server_for(&[("admin", "role: admin"), ("reader", "role: reader")]).await;
     save(&server, "plan.yaml", "pools: [{name: a, ranges: [10.0.0.0/16]}, {name: b, parent: a, carve: [ipv4/20]}]");
     let (admin, diff) =
         (|line| server.ctl(&format!("{line} --token-file admin")).ok(), "diff -f plan.yaml --token-file reader");
