@@ -232,6 +232,28 @@ async fn prefixes_fit_around_and_inside_the_pools_that_are_there() {
 }
 
 #[tokio::test]
+async fn a_range_that_comes_before_its_prefix_does_not_decide_what_the_prefix_becomes() {
+    let ranges =
+        "start_address,end_address\n10.0.2.1/23,10.0.2.200/23\n10.0.9.1/24,10.0.9.9/24\n10.0.7.1/24,10.0.7.9/24\n";
+    let prefixes = "prefix,status\n10.0.2.0/23,active\n10.0.2.0/24,active\n10.0.9.0/24,deprecated\n";
+    let mut plans = Vec::new();
+    for files in [[ranges, prefixes], [prefixes, ranges]] {
+        let server = Server::start("").await;
+        files.iter().for_each(|file| drop(server.ctl_with(NETBOX, file).ok()));
+        plans.push(specs(&server).await);
+        server.ctl(RESUME).ok();
+        assert_mentions(server.ctl("allocate a --pool 10.0.2.0-24").ok(), &["10.0.2.201/32"]);
+        assert_mentions(
+            server.ctl_with(NETBOX, "prefix\n10.0.7.0/24\n").stderr,
+            &["stays the pool of blocks ranges-10.0.7.0-24"],
+        );
+    }
+    // A range is excluded in the innermost pool that is there, which gives the same free space.
+    plans.iter_mut().flatten().filter(|it| it.name.starts_with("10.0.2.")).for_each(|it| it.exclusions.clear());
+    assert_eq!(plans[0], plans[1]);
+}
+
+#[tokio::test]
 async fn a_vrf_keeps_its_space_from_file_to_file_and_never_shares_one_unasked() {
     let server = Server::start("").await;
     let file =

@@ -12,7 +12,10 @@ mod summary;
 
 use std::path::Path;
 
-use cidrd::{AdoptRequest, Allocation, Pool, wire::listed};
+use cidrd::{
+    AdoptRequest, Allocation, Pool,
+    wire::{listed, string},
+};
 
 use self::{
     plan::{Draft, Plan},
@@ -137,13 +140,14 @@ async fn record(
     recording.run(entries, report, recorded).await
 }
 
-fn describe(Draft { spec, current, row }: &Draft) -> String {
+fn describe(Draft { spec, current, replaces, row }: &Draft) -> String {
     let what = match (current, &spec.parent) {
         (Some(current), _) => tables::differences(&current.spec, spec).join("; "),
         (None, Some(parent)) => format!("new, of {}, inside {parent}", spec.kind),
         (None, None) => format!("new, of {}", spec.kind),
     };
-    format!("row {}: pool {} in space {}: {what}", row.unwrap_or_default(), spec.name, spec.space)
+    let replaced = string(replaces.as_ref().map(|placeholder| format!(", in place of {}", placeholder.spec.name)));
+    format!("row {}: pool {} in space {}: {what}{replaced}", row.unwrap_or_default(), spec.name, spec.space)
 }
 
 /// A dry run lists each change, since there is nothing to look at afterwards.

@@ -13,11 +13,16 @@ use crate::adopt::report::Report;
 /// A container that is too small for the usual block size is divided into 2^4 blocks.
 const SMALL_CONTAINER_BITS: u8 = 4;
 
+/// Starts the name of a pool that only keeps the exclusions of ranges that came before their prefix.
+const PLACEHOLDER: &str = "ranges-";
+
 /// A pool as it is to be.
 pub struct Draft {
     pub spec: PoolSpec,
     /// `None` for a new pool.
     pub current: Option<Pool>,
+    /// A placeholder, which is deleted as this new pool takes its range.
+    pub replaces: Option<Pool>,
     /// The first row that changes it.
     pub row: Option<usize>,
 }
@@ -40,7 +45,9 @@ struct Space {
 impl<'a> Plan<'a> {
     pub fn new(pools: Vec<Pool>, common: &'a AdoptRequest) -> Self {
         let mut plan = Self { common, drafts: Vec::new(), spaces: HashMap::new() };
-        pools.into_iter().for_each(|pool| plan.push(Draft { spec: pool.spec.clone(), current: Some(pool), row: None }));
+        for pool in pools {
+            plan.push(Draft { spec: pool.spec.clone(), current: Some(pool), replaces: None, row: None });
+        }
         plan
     }
 
@@ -74,7 +81,10 @@ impl<'a> Plan<'a> {
             is_repeat
         });
         for (at, prefix) in prefixes.iter().enumerate() {
-            let effect = self.add_prefix(prefix, prefixes.get(at + 1), report).unwrap_or_else(|why| {
+            // In address order, the next prefix is inside this one if any later one is.
+            let has_inner =
+                prefixes.get(at + 1).is_some_and(|it| it.space == prefix.space && prefix.cidr.contains(it.cidr));
+            let effect = self.add_prefix(prefix, pool_name(prefix.cidr), has_inner, report).unwrap_or_else(|why| {
                 report.warn(prefix.row, format!("left out, since {why}"));
                 Effect::LeftOut
             });
@@ -87,8 +97,9 @@ impl<'a> Plan<'a> {
         for Range { span, subnet } in ranges {
             let Prefix { row, space, cidr, .. } = &subnet;
             if self.home_of(space, span).is_none() {
-                match self.add_prefix(&subnet, None, report) {
-                    Ok(_) => report.warn(*row, format!("no pool contains the range, so one is made for {cidr}")),
+                let name = format!("{PLACEHOLDER}{}", pool_name(*cidr));
+                match self.add_prefix(&subnet, name.clone(), false, report) {
+                    Ok(_) => report.warn(*row, format!("in no pool, so {name} keeps it until its prefix is imported")),
                     // Left out, its addresses could be granted.
                     Err(why) => report.problems.push((*row, format!("no pool contains {span}, and {why}"))),
                 }
@@ -117,15 +128,21 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// `next` follows it in address order, and so is inside it if any later prefix is. Fails with why it gets no pool.
-    fn add_prefix(&mut self, prefix: &Prefix, next: Option<&Prefix>, report: &mut Report) -> Result<Effect, String> {
+    /// `has_inner` tells if the file has prefixes inside it. Fails with why it gets no pool.
+    fn add_prefix(
+        &mut self,
+        prefix: &Prefix,
+        name: String,
+        mut has_inner: bool,
+        report: &mut Report,
+    ) -> Result<Effect, String> {
         let Prefix { row, ref space, cidr, .. } = *prefix;
+        let replaces = self.take_placeholder(space, cidr);
         let home = self.home_of(space, cidr.into());
         if let Some(at) = home.filter(|&at| self.drafts[at].spec.ranges.contains(&cidr)) {
             return self.refresh(at, prefix, report);
         }
         let inner = self.spaces.get(&**space).into_iter().flat_map(|space| space.by_range.within(cidr));
-        let mut has_inner = next.is_some_and(|next| next.space == *space && cidr.contains(next.cidr));
         for (_, &at) in inner {
             let PoolSpec { name, ranges, .. } = &self.drafts[at].spec;
             if let Some(outside) = ranges.iter().find(|&&range| !cidr.contains(range)) {
@@ -133,7 +150,7 @@ impl<'a> Plan<'a> {
             }
             has_inner = true;
         }
-        let mut spec = PoolSpec::new(pool_name(cidr), [cidr]);
+        let mut spec = PoolSpec::new(name, [cidr]);
         if self.named(space, &spec.name).is_some() {
             report.problems.push((row, format!("the pool {} exists, and does not have {cidr}", spec.name)));
             return Ok(Effect::LeftOut);
@@ -165,8 +182,22 @@ impl<'a> Plan<'a> {
         }
         spec.draining = prefix.is_closed || parent.is_some_and(is_in_drain);
         self.describe(&mut spec, prefix);
-        self.push(Draft { spec, current: None, row: Some(row) });
+        spec.exclusions.extend(replaces.iter().flat_map(|placeholder| &placeholder.spec.exclusions));
+        self.push(Draft { spec, current: None, replaces, row: Some(row) });
         Ok(Effect::Added)
+    }
+
+    /// One that was resumed or has children may be relied on by name, so it stays.
+    fn take_placeholder(&mut self, space: &str, cidr: Cidr) -> Option<Pool> {
+        let pool = self.named(space, &format!("{PLACEHOLDER}{}", pool_name(cidr)))?.current.clone()?;
+        let space = self.spaces.get_mut(space)?;
+        let is_untouched =
+            pool.spec.paused && pool.spec.ranges == [cidr] && pool.spec.labels.get(IMPORTED_LABEL).is_some();
+        if !is_untouched || space.by_range.within(cidr).nth(1).is_some() {
+            return None;
+        }
+        space.by_range.remove(cidr, space.by_name.remove(&pool.spec.name)?);
+        Some(pool)
     }
 
     /// For a prefix that has its pool. Whether that grants is now up to its operators, so only its notes change.
@@ -181,6 +212,9 @@ impl<'a> Plan<'a> {
         }
         if prefix.is_container == Some(true) && spec.kind == PoolKind::Addresses {
             report.warn(prefix.row, format!("a container, but {name} is an address pool, and a pool keeps its kind"));
+        }
+        if name.starts_with(PLACEHOLDER) {
+            report.warn(prefix.row, format!("stays the pool of blocks {name}, since that was resumed or has children"));
         }
         self.describe(&mut spec, prefix);
         if spec == self.drafts[at].spec {

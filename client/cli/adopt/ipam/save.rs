@@ -1,6 +1,6 @@
 //! Sending a plan's changes to the server.
 
-use cidrd::{ApplyPoolsRequest, CreatePoolRequest, Error, Reason, UpdatePoolRequest};
+use cidrd::{ApplyPoolsRequest, CreatePoolRequest, DeletePoolRequest, Error, Reason, UpdatePoolRequest};
 
 use super::plan::{Draft, Plan};
 use crate::{adopt::report::Report, bulk::warn_of_parts, failure::Failure, session::Session, terminal::note};
@@ -58,7 +58,12 @@ impl Checked<'_> {
 
 fn request<'a>(drafts: impl Iterator<Item = &'a Draft>) -> ApplyPoolsRequest {
     let mut request = ApplyPoolsRequest::default();
-    for Draft { spec, current, .. } in drafts {
+    for Draft { spec, current, replaces, .. } in drafts {
+        if let Some(placeholder) = replaces {
+            let mut delete = DeletePoolRequest::new(&spec.space, &placeholder.spec.name);
+            delete.revision = Some(placeholder.revision.clone());
+            request.delete.push(delete);
+        }
         match current {
             Some(current) => request.update.extend(UpdatePoolRequest::between(current, spec.clone())),
             None => {

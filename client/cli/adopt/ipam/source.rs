@@ -197,7 +197,7 @@ impl Reader<'_> {
         let cidr = around.find(|cidr| cidr.contains(span.last().into())).expect("a /0 contains its whole family");
         let vrf = record.get(VRF_LABEL).map(|vrf| (VRF_LABEL, vrf));
         let notes = Notes::new("", &vrf.into_iter().chain([(IMPORTED_LABEL, self.source.name())]).collect());
-        let subnet = Prefix { row: record.row, space, cidr, is_container: None, is_closed: false, notes };
+        let subnet = Prefix { row: record.row, space, cidr, is_container: Some(true), is_closed: false, notes };
         self.rows.ranges.push(Range { span, subnet });
         Ok(())
     }
