@@ -5,10 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cidrd::monitoring::Monitored;
+use cidrd::{Filter, Pool, monitoring::Monitored};
 use prometheus_client::registry::Registry;
 
 use crate::{
+    engine::Engine,
     ledger::{Ledger, OwnerKey},
     metrics::{METRICS, State},
     replica::RoleChanges,
@@ -30,21 +31,13 @@ impl Monitored for Monitor {
 
     async fn metrics(&self) -> &'static Registry {
         let engine = self.roles.borrow().engine();
-        let read = |ledger: &mut Ledger, now| {
-            let start = OwnerKey::default();
-            let pools = ledger.pools_at(None, ledger.log().revision(), &start);
-            (
-                Vec::from_iter(pools.into_iter().flatten()),
-                ledger.conflicts_outside_pools(),
-                ledger.expiring_before(now + SOON),
-            )
-        };
+        let read = |ledger: &mut Ledger, now| (ledger.conflicts_outside_pools(), ledger.expiring_before(now + SOON));
         let usage = match engine {
-            Some(engine) => engine.run(read).await.ok(),
+            Some(engine) => pools(&engine).await.zip(engine.run(read).await.ok()),
             None => None,
         };
         let is_leading = usage.is_some();
-        let (pools, conflicts_outside_pools, expiring) = usage.unwrap_or_default();
+        let (pools, (conflicts_outside_pools, expiring)) = usage.unwrap_or_default();
         let store_bytes = self.data_dir.as_deref().map(size);
         METRICS.with_state(State {
             is_serving: self.is_ready(),
@@ -55,6 +48,20 @@ impl Monitored for Monitor {
             conflicts_outside_pools,
         })
     }
+}
+
+/// Page by page, so that changes go on in between.
+async fn pools(engine: &Engine) -> Option<Vec<Pool>> {
+    let (mut pools, mut next) = (Vec::new(), Some(OwnerKey::default()));
+    while let Some(start) = next {
+        let read = move |ledger: &mut Ledger, _| {
+            ledger.pools_at(&Filter::all_spaces().into(), |_| true, ledger.log().revision(), &start, usize::MAX)
+        };
+        let page = engine.run(read).await.ok()?.ok()?;
+        pools.extend(page.pools);
+        next = page.end;
+    }
+    Some(pools)
 }
 
 fn size(folder: &Path) -> u64 {

@@ -1,11 +1,16 @@
 //! `cidrctl check`.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::HashSet,
+    time::{Duration, SystemTime},
+};
 
-use cidrd::{Allocation, Filter, Pool, cidr_index::CidrIndex};
+use cidrd::{Allocation, AllocationQuery, Block, Filter, Pool, cidr_index::CidrIndex};
+use futures::TryStreamExt;
 use serde::Serialize;
+use serde_json::json;
 
-use crate::{failure::Failure, session::Session, tables, terminal::table};
+use crate::{failure::Failure, listing::Listing, output::Format, session::Session, tables, terminal::write};
 
 #[derive(clap::Args)]
 #[command(after_help = "Looks at every space. Exits with 1 on a finding.\n\nExample:\n  cidrctl check --full-at 80")]
@@ -27,54 +32,91 @@ struct Finding {
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
+    let mut listing = Listing::new(session.out.format, "findings", "FINDING SPACE SUBJECT DETAIL");
     let pools = session.client.list_pools(None).await?.items;
-    let allocations = session.client.list_allocations(&Filter::all_spaces()).await?.items;
-    let mut findings: Vec<_> = allocations.chunk_by(|a, b| a.space == b.space).flat_map(of_space).collect();
-    findings.extend(allocations.iter().filter_map(|allocation| expiring(allocation, &pools, flags.expires_within)));
-    findings.extend(pools.iter().flat_map(|pool| of_pool(pool, flags.full_at)));
-    let text = || {
-        if findings.is_empty() {
-            return format!("no findings in {} pool(s) and {} allocation(s)\n", pools.len(), allocations.len());
+    match report(session, &flags, &pools, &mut listing).await {
+        // The exit code must tell of the findings, even if the reader has seen enough of them.
+        Ok(()) | Err(Failure::ClosedPipe) => {}
+        Err(failure) => return Err(failure),
+    }
+    match listing.count() {
+        0 if session.out.format == Format::Table => {
+            write(format!("no findings in {} pool(s)\n", pools.len()).as_bytes())
         }
-        let rows =
-            findings.iter().map(|it| vec![it.kind.into(), it.space.clone(), it.subject.clone(), it.detail.clone()]);
-        table([tables::header("FINDING SPACE SUBJECT DETAIL")].into_iter().chain(rows))
+        0 => listing.finish(json!({"findings": []})),
+        count => {
+            listing.finish(json!({"findings": []})).ok();
+            Err(Failure::Findings(count))
+        }
+    }
+}
+
+async fn report(session: &Session, flags: &Flags, pools: &[Pool], listing: &mut Listing) -> Result<(), Failure> {
+    let mut add = |it: Finding| {
+        listing.push(|| vec![it.kind.into(), it.space.clone(), it.subject.clone(), it.detail.clone()], || json!(it))
     };
-    let shown = session.out.show(text, || serde_json::json!({"findings": findings}));
-    if findings.is_empty() { shown } else { Err(Failure::Findings(findings.len())) }
-}
+    let only = |narrow: &dyn Fn(&mut AllocationQuery)| {
+        let mut query = AllocationQuery::from(Filter::all_spaces());
+        narrow(&mut query);
+        session.client.allocation_pages(query).map_ok(|page| page.items)
+    };
 
-fn of_space(allocations: &[Allocation]) -> Vec<Finding> {
-    let blocks =
-        || allocations.iter().flat_map(|allocation| allocation.blocks.iter().map(move |block| (allocation, block)));
-    let conflicting: CidrIndex<_> =
-        blocks().filter(|(_, block)| block.conflict).map(|(it, block)| (block.cidr, &it.owner)).collect();
-    let mut findings = Vec::new();
-    for (allocation, block) in blocks() {
-        let mut found = |kind, detail| {
-            findings.push(Finding { kind, space: allocation.space.clone(), subject: allocation.owner.clone(), detail })
-        };
-        if let Some((theirs, other)) =
-            conflicting.overlapping(block.cidr).find(|(_, owner)| ***owner != allocation.owner)
-        {
-            found("conflict", format!("{} overlaps {theirs} of {other}", block.cidr));
-        }
-        if block.pool.is_none() && allocation.source(block.cidr.family()).is_none() {
-            found("outside-pools", format!("{} is in no pool", block.cidr));
+    let conflicting = only(&|query| query.in_conflict = true).try_concat().await?;
+    conflicting.chunk_by(|a, b| a.space == b.space).flat_map(conflicts).try_for_each(&mut add)?;
+
+    let mut strays = only(&|query| query.outside_pools = true);
+    while let Some(page) = strays.try_next().await? {
+        page.iter().flat_map(outside_pools).try_for_each(&mut add)?;
+    }
+
+    // No grant outlives this, and a time much later cannot be sent.
+    const LONGEST: Duration = Duration::from_hours(24 * 36_500);
+    if !flags.expires_within.is_zero() {
+        let paused = pools.iter().map(|pool| &pool.spec).filter(|spec| spec.paused);
+        let paused = HashSet::from_iter(paused.map(|spec| (&*spec.space, &*spec.name)));
+        let end = SystemTime::now() + flags.expires_within.min(LONGEST);
+        let mut due = only(&|query| query.expires_before = Some(end));
+        while let Some(page) = due.try_next().await? {
+            page.iter().filter_map(|allocation| expiring(allocation, &paused)).try_for_each(&mut add)?;
         }
     }
-    findings
+    pools.iter().flat_map(|pool| of_pool(pool, flags.full_at)).try_for_each(add)
 }
 
-fn expiring(allocation: &Allocation, pools: &[Pool], within: Duration) -> Option<Finding> {
-    let expiry =
-        allocation.expiry.filter(|it| it.time.duration_since(SystemTime::now()).unwrap_or_default() < within)?;
-    let mut paused = pools.iter().map(|pool| &pool.spec).filter(|spec| spec.paused && spec.space == allocation.space);
-    if paused.any(|spec| allocation.blocks.iter().any(|block| block.pool.as_ref() == Some(&spec.name))) {
-        return None;
+impl Finding {
+    fn of(allocation: &Allocation, kind: &'static str, detail: String) -> Self {
+        Self { kind, space: allocation.space.clone(), subject: allocation.owner.clone(), detail }
     }
+}
+
+/// Among the allocations of one space.
+fn conflicts(allocations: &[Allocation]) -> Vec<Finding> {
+    let blocks = || {
+        let each =
+            allocations.iter().flat_map(|allocation| allocation.blocks.iter().map(move |block| (allocation, block)));
+        each.filter(|(_, block)| block.conflict)
+    };
+    let index: CidrIndex<_> = blocks().map(|(allocation, block)| (block.cidr, &allocation.owner)).collect();
+    let finding = |(allocation, block): (&Allocation, &Block)| {
+        let other = index.overlapping(block.cidr).find(|(_, owner)| ***owner != allocation.owner);
+        let other = other.map_or("a block outside your scope".into(), |(theirs, owner)| format!("{theirs} of {owner}"));
+        Finding::of(allocation, "conflict", format!("{} overlaps {other}", block.cidr))
+    };
+    blocks().map(finding).collect()
+}
+
+fn outside_pools(allocation: &Allocation) -> impl Iterator<Item = Finding> {
+    let strays =
+        allocation.blocks.iter().filter(|it| it.pool.is_none() && allocation.source(it.cidr.family()).is_none());
+    strays.map(|block| Finding::of(allocation, "outside-pools", format!("{} is in no pool", block.cidr)))
+}
+
+/// Nothing expires in a paused pool.
+fn expiring(allocation: &Allocation, paused: &HashSet<(&str, &str)>) -> Option<Finding> {
+    let mut pools = allocation.blocks.iter().filter_map(|block| block.pool.as_deref());
+    let expiry = allocation.expiry.filter(|_| !pools.any(|pool| paused.contains(&(&*allocation.space, pool))))?;
     let detail = format!("{} expires at {}", cidrd::wire::listed(allocation.cidrs()), tables::time(expiry.time));
-    Some(Finding { kind: "expires-soon", space: allocation.space.clone(), subject: allocation.owner.clone(), detail })
+    Some(Finding::of(allocation, "expires-soon", detail))
 }
 
 fn of_pool(Pool { spec, usage, .. }: &Pool, full_at: u8) -> Vec<Finding> {

@@ -1,11 +1,15 @@
 //! `cidrctl history` and `watch`.
 
-use std::time::SystemTime;
+use std::{ops::Range, time::SystemTime};
 
-use cidrd::{Revision, program::rounded_up, proto, wire::Encode};
+use cidrd::{History, Revision, program::rounded_up, proto, wire::Encode};
 use futures::TryStreamExt;
+use serde_json::Value;
 
-use crate::{failure::Failure, input, list::FilterFlags, output::json, session::Session, tables, terminal::note};
+use crate::{
+    failure::Failure, input, list::FilterFlags, listing::Listing, output::json, session::Session, tables,
+    terminal::note,
+};
 
 #[derive(clap::Args)]
 #[command(
@@ -35,33 +39,47 @@ pub struct WatchFlags {
     epoch: Option<String>,
 }
 
-pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
-    let history = session.client.list_history(&flags.filter.filter(session), flags.since, flags.until).await?;
-    if let Some(oldest) = history.oldest_time.filter(|&oldest| flags.since.is_none_or(|since| since < oldest)) {
+pub async fn run(session: &Session, Flags { filter, since, until }: Flags) -> Result<(), Failure> {
+    let mut pages = session.client.history_pages(&filter.filter(session), since, until);
+    let mut listing = Listing::new(session.out.format, "events", "[SPACE] REVISION TIME EVENT NAME CHANGE CALLER");
+    let mut whole = Value::Null;
+    while let Some(page) = pages.try_next().await? {
+        if whole.is_null() {
+            note_what_is_missing(&page, since, until);
+        }
+        for event in &page.events {
+            let row = || {
+                let (space, row) = tables::event_row(event);
+                [vec![space.to_owned()], row].concat()
+            };
+            listing.push(row, || json(&event.encode()))?;
+        }
+        let gap = |gap: &Range<SystemTime>| proto::HistoryGap {
+            start_time: Some(gap.start.into()),
+            end_time: Some(gap.end.into()),
+        };
+        whole = json(&proto::ListHistoryResponse {
+            oldest_time: page.oldest_time.map(Into::into),
+            revision: page.revision.number(),
+            epoch: page.revision.epoch().to_owned(),
+            gaps: page.gaps.iter().map(gap).collect(),
+            ..Default::default()
+        });
+    }
+    listing.finish(whole)
+}
+
+fn note_what_is_missing(history: &History, since: Option<SystemTime>, until: Option<SystemTime>) {
+    if let Some(oldest) = history.oldest_time.filter(|&oldest| since.is_none_or(|since| since < oldest)) {
         note(format_args!("history reaches back only to {}", tables::time(rounded_up(oldest))));
     }
-    let is_asked = |gap: &&std::ops::Range<SystemTime>| {
-        flags.since.is_none_or(|since| since < gap.end) && flags.until.is_none_or(|until| gap.start < until)
+    let is_asked = |gap: &&Range<SystemTime>| {
+        since.is_none_or(|since| since < gap.end) && until.is_none_or(|until| gap.start < until)
     };
     for gap in history.gaps.iter().filter(is_asked) {
         let (backup, restore) = (tables::time(gap.start), tables::time(rounded_up(gap.end)));
         note(format_args!("history lacks what changed between the backup at {backup} and its restore at {restore}"));
     }
-    let data = || {
-        let gap = |gap: &std::ops::Range<SystemTime>| proto::HistoryGap {
-            start_time: Some(gap.start.into()),
-            end_time: Some(gap.end.into()),
-        };
-        json(&proto::ListHistoryResponse {
-            events: history.events.iter().map(Encode::encode).collect(),
-            oldest_time: history.oldest_time.map(Into::into),
-            revision: history.revision.number(),
-            epoch: history.revision.epoch().to_owned(),
-            gaps: history.gaps.iter().map(gap).collect(),
-            ..Default::default()
-        })
-    };
-    session.out.show(|| tables::events(&history.events), data)
 }
 
 pub async fn watch(session: &Session, flags: WatchFlags) -> Result<(), Failure> {

@@ -1,16 +1,17 @@
-//! `cidrctl get`, `list` and `whois`.
+//! `cidrctl get` and `list`.
 
-use std::time::SystemTime;
-
-use cidrd::{Allocation, Cidr, Filter, List, Selector, proto, wire::Encode};
+use cidrd::{Allocation, AllocationQuery, Cidr, Filter, List, Order, Pages, Selector, proto, wire::Encode};
+use futures::TryStreamExt;
+use serde_json::Value;
 
 use crate::{
     failure::Failure,
     input,
+    listing::Listing,
     output::{Format, json},
     session::Session,
+    spreadsheet::AllocationsCsv,
     tables,
-    terminal::write,
 };
 
 #[derive(clap::Args)]
@@ -20,10 +21,16 @@ pub struct GetFlags {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  cidrctl list --pool pods\n  cidrctl list -l env=prod -o csv > prod.csv")]
+#[command(after_help = "Examples:
+  cidrctl list --pool pods
+  cidrctl list --address 10.32.0.0/16 --sort address
+  cidrctl list -l env=prod -o csv > prod.csv")]
 pub struct Flags {
     #[command(flatten)]
     filter: FilterFlags,
+    /// By owner or by address
+    #[arg(long, value_name = "KEY", default_value = "owner")]
+    sort: Order,
 }
 
 #[derive(clap::Args)]
@@ -57,19 +64,6 @@ impl FilterFlags {
     }
 }
 
-#[derive(clap::Args)]
-#[command(after_help = "Examples:
-  cidrctl whois 10.32.4.17
-  cidrctl whois fd00:10::/64 --at '2026-03-10 14:00'")]
-pub struct WhoisFlags {
-    /// An address or a CIDR
-    #[arg(value_parser = Cidr::parse_block)]
-    address: Cidr,
-    /// RFC 3339, a local time, or a time ago such as '2h ago'
-    #[arg(long, value_name = "TIME", value_parser = input::time)]
-    at: Option<SystemTime>,
-}
-
 pub async fn get(session: &Session, GetFlags { owner }: GetFlags) -> Result<(), Failure> {
     session.out.allocation(&session.allocation(&owner).await?)
 }
@@ -78,26 +72,31 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     if flags.filter.all_spaces && session.out.format == Format::Csv {
         return Err(Failure::input("a CSV file holds one space; give --space in place of --all-spaces"));
     }
-    show(session, &session.client.list_allocations(&flags.filter.filter(session)).await?)
+    if flags.filter.all_spaces && flags.sort == Order::Address {
+        return Err(Failure::input("--sort address is for one space; give --space in place of --all-spaces"));
+    }
+    let query = AllocationQuery::from(flags.filter.filter(session)).order(flags.sort);
+    show(session, session.client.allocation_pages(query)).await
 }
 
-pub async fn whois(session: &Session, WhoisFlags { address, at }: WhoisFlags) -> Result<(), Failure> {
-    let holders = session.client.lookup(&session.space, address, at).await?;
-    if holders.has_withheld {
-        crate::terminal::note("it is held by someone outside your scope");
+pub async fn show(session: &Session, mut pages: Pages<List<Allocation>>) -> Result<(), Failure> {
+    if session.out.format == Format::Csv {
+        let mut csv = AllocationsCsv::new();
+        while let Some(page) = pages.try_next().await? {
+            page.items.iter().try_for_each(|allocation| csv.push(allocation))?;
+        }
+        return csv.finish();
     }
-    if holders.has_withheld || !holders.items.is_empty() || session.out.format != Format::Table {
-        return show(session, &holders);
+    let columns = "[SPACE] OWNER BLOCKS POOL SINCE [EXPIRES] LABELS [DESCRIPTION]";
+    let (mut listing, mut whole) = (Listing::new(session.out.format, "allocations", columns), Value::Null);
+    while let Some(page) = pages.try_next().await? {
+        for allocation in &page.items {
+            let row = || [vec![allocation.space.clone()], tables::allocation_row(allocation)].concat();
+            listing.push(row, || json(&allocation.encode()))?;
+        }
+        let (revision, epoch) = (page.revision.number(), page.revision.epoch().to_owned());
+        whole = json(&proto::ListAllocationsResponse { revision, epoch, ..Default::default() });
+        page.unheld.iter().for_each(|unheld| whole["unheld"] = json(&unheld.encode()));
     }
-    let address = cidrd::Span::from(address);
-    let (verb, when) = at.map_or(("holds", String::new()), |at| ("held", format!(" at {}", tables::time(at))));
-    write(format!("nobody {verb} {address} in space {}{when}\n", session.space).as_bytes())
-}
-
-fn show(session: &Session, list: &List<Allocation>) -> Result<(), Failure> {
-    session.out.allocations(&list.items, || {
-        let (revision, epoch) = (list.revision.number(), list.revision.epoch().to_owned());
-        let allocations = list.items.iter().map(Encode::encode).collect();
-        json(&proto::ListAllocationsResponse { allocations, revision, epoch, ..Default::default() })
-    })
+    listing.finish(whole)
 }

@@ -7,9 +7,12 @@ mod backup;
 mod bulk;
 mod check;
 mod failure;
+mod forecast;
+mod free;
 mod history;
 mod input;
 mod list;
+mod listing;
 mod map;
 mod output;
 mod pool;
@@ -19,7 +22,9 @@ mod spreadsheet;
 mod tables;
 mod terminal;
 mod transfer;
+mod tree;
 mod update;
+mod whois;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -94,8 +99,14 @@ enum Command {
     Get(list::GetFlags),
     /// List allocations
     List(list::Flags),
-    /// Find who holds an address, now or at a given time
-    Whois(list::WhoisFlags),
+    /// Find who holds an address, now or at a given time, or what it is if nobody does
+    Whois(whois::Flags),
+    /// Show how the pools nest, with their usage, and the allocations inside a CIDR
+    Tree(tree::Flags),
+    /// Find room in a pool or inside a CIDR
+    Free(free::Flags),
+    /// Tell when each pool will run full, from its growth so far
+    Forecast(forecast::Flags),
     /// List past changes
     History(history::Flags),
     /// Print changes as they happen
@@ -160,7 +171,10 @@ async fn run(session: &Session, command: Command) -> Result<(), Failure> {
         Command::Release(flags) => release::run(session, flags).await,
         Command::Get(flags) => list::get(session, flags).await,
         Command::List(flags) => list::run(session, flags).await,
-        Command::Whois(flags) => list::whois(session, flags).await,
+        Command::Whois(flags) => whois::run(session, flags).await,
+        Command::Tree(flags) => tree::run(session, flags).await,
+        Command::Free(flags) => free::run(session, flags).await,
+        Command::Forecast(flags) => forecast::run(session, flags).await,
         Command::History(flags) => history::run(session, flags).await,
         Command::Watch(flags) => history::watch(session, flags).await,
         Command::Map(flags) => map::run(session, flags).await,

@@ -2,10 +2,11 @@
 
 use std::fmt::Write;
 
-use cidrd::{Cidr, Filter, Pool, Span, cidr_index::CidrIndex};
+use cidrd::{Block, Cidr, Filter, Pool, PoolKind, PoolSpec, Span, cidr_index::CidrIndex};
 use console::Style;
+use futures::TryStreamExt;
 
-use crate::{failure::Failure, session::Session, tables};
+use crate::{failure::Failure, session::Session, tables, terminal::note};
 
 /// A grid has at most 2^10 cells, and 2^6 in a row.
 const GRID_BITS: u8 = 10;
@@ -73,20 +74,21 @@ struct Grid {
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let pool = session.pool(&flags.pool).await?;
-    let marks = marks(session, &pool).await?;
     let windows = pool.spec.ranges.iter().filter_map(|&range| match flags.within {
         Some(within) => range.overlaps(within).then(|| if range.contains(within) { within } else { range }),
         None => Some(range),
     });
+    let windows = Vec::from_iter(windows);
+    if windows.is_empty() {
+        return Err(Failure::input(format!("--within is outside the ranges of pool {}", pool.spec.name)));
+    }
+    let marks = marks(session, &pool, flags.within, &windows).await?;
     let mut grids = Vec::new();
     for window in windows {
         let block_length = pool.spec.prefix_length(window.family());
         let grid = Grid::of(window, block_length, &marks);
         let closer = busy_part(&grid, block_length, &marks).map(|part| Grid::of(part, block_length, &marks));
         grids.extend([grid].into_iter().chain(closer));
-    }
-    if grids.is_empty() {
-        return Err(Failure::input(format!("--within is outside the ranges of pool {}", pool.spec.name)));
     }
     let text = || {
         let legend = State::ALL.map(|state| format!("{} {}", state.drawn(), state.look().1));
@@ -101,31 +103,60 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     session.out.show(text, || serde_json::json!({"grids": Vec::from_iter(grids.iter().map(Grid::data))}))
 }
 
-async fn marks(session: &Session, Pool { spec, .. }: &Pool) -> Result<CidrIndex<State>, Failure> {
+/// What lies in `windows`, which are parts of the pool's ranges. Nothing inside a child pool is fetched.
+async fn marks(
+    session: &Session,
+    pool: &Pool,
+    within: Option<Cidr>,
+    windows: &[Cidr],
+) -> Result<CidrIndex<State>, Failure> {
+    let (Pool { spec, usage, .. }, client) = (pool, &session.client);
+    let mut filter = Filter::space(&spec.space);
+    filter.address = within;
     let mut marks = CidrIndex::default();
-    let pools = session.client.list_pools(Some(&spec.space)).await?.items;
-    let children = pools.iter().filter(|pool| pool.spec.parent.as_ref() == Some(&spec.name));
-    children.flat_map(|child| &child.spec.ranges).for_each(|&range| marks.insert(range, State::Child));
+    let children = client.child_pools(&filter, &spec.name).await?.items;
+    children.iter().flat_map(|child| &child.spec.ranges).for_each(|&range| marks.insert(range, State::Child));
     let is_childs = |marks: &CidrIndex<State>, cidr| marks.containing(cidr).any(|(_, &state)| state == State::Child);
-    // A block that is larger than a range is in no pool, and still takes the range's space.
-    for block in
-        session.client.list_allocations(&Filter::space(&spec.space)).await?.items.iter().flat_map(|it| &it.blocks)
-    {
-        if !is_childs(&marks, block.cidr) {
-            marks.insert(block.cidr, if block.conflict { State::Conflict } else { State::Held });
+    let held = |block: &Block| if block.conflict { State::Conflict } else { State::Held };
+
+    let (mut pages, mut seen) = (client.allocation_pages(filter.pool(&spec.name)), 0);
+    while let Some(page) = pages.try_next().await? {
+        for block in page.items.iter().flat_map(|it| &it.blocks).filter(|it| it.pool.as_ref() == Some(&spec.name)) {
+            marks.insert(block.cidr, held(block));
+            seen += 1;
         }
     }
-    for cidr in session.client.cooling_blocks(&spec.space, &spec.name).await? {
+    let unseen = usage.iter().map(|usage| usage.held).sum::<u64>().saturating_sub(seen);
+    if unseen > 0 && within.is_none() {
+        note(format_args!("{unseen} block(s) are drawn as free: they are outside your scope, or were just released"));
+    }
+    // A block that is larger than a range is not in the pool, and still takes the range's space.
+    for window in windows {
+        let holders = client.lookup(&spec.space, window.address().into(), None).await?.items;
+        let is_around = |block: &&Block| block.cidr.contains(*window) && block.pool.as_ref() != Some(&spec.name);
+        for block in holders.iter().flat_map(|it| &it.blocks).filter(is_around) {
+            if !is_childs(&marks, block.cidr) {
+                marks.insert(block.cidr, held(block));
+            }
+        }
+    }
+    for cidr in client.cooling_blocks(&spec.space, &spec.name).await? {
         if !is_childs(&marks, cidr) {
             marks.insert(cidr, State::Cooling);
         }
     }
-    let parent = |child: &&cidrd::PoolSpec| {
-        pools.iter().map(|pool| &pool.spec).find(|other| Some(&other.name) == child.parent.as_ref())
-    };
-    let exclusions =
-        std::iter::successors(Some(spec), parent).flat_map(|spec| &spec.exclusions).copied().flat_map(Span::cidrs);
-    let reserved = spec.reserved_addresses().map(Cidr::from);
+
+    // Every pool around this one has all of its addresses, so any of them finds them all.
+    let mut around = Filter::space(&spec.space);
+    around.address = windows.first().map(|window| window.address().into());
+    let around = client.find_pools(&around).await?.items;
+    let parent =
+        |child: &&PoolSpec| around.iter().map(|pool| &pool.spec).find(|it| Some(&it.name) == child.parent.as_ref());
+    let lineage = || std::iter::successors(Some(spec), parent);
+    let exclusions = lineage().flat_map(|spec| &spec.exclusions).copied().flat_map(Span::cidrs);
+    // A slice has the gateway, network and broadcast addresses of the subnet that it is cut from.
+    let subnet = lineage().take_while(|spec| spec.kind == PoolKind::Addresses).last();
+    let reserved = subnet.into_iter().flat_map(PoolSpec::reserved_addresses).map(Cidr::from);
     exclusions.chain(reserved).for_each(|cidr| marks.insert(cidr, State::Excluded));
     let draining = if spec.draining { &spec.ranges } else { &spec.draining_ranges };
     draining.iter().for_each(|&range| marks.insert(range, State::Draining));

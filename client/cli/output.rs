@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use crate::{
     failure::Failure,
-    spreadsheet, tables,
+    spreadsheet::AllocationsCsv,
+    tables,
     terminal::{is_dangerous, write},
 };
 
@@ -55,7 +56,11 @@ impl Output {
 
     pub fn allocations(&self, allocations: &[Allocation], data: impl FnOnce() -> Value) -> Result<(), Failure> {
         match self.format {
-            Format::Csv => write(&spreadsheet::write(allocations).map_err(Failure::io("write CSV"))?),
+            Format::Csv => {
+                let mut csv = AllocationsCsv::new();
+                allocations.iter().try_for_each(|allocation| csv.push(allocation))?;
+                csv.finish()
+            }
             _ => self.show(|| tables::allocations(allocations), data),
         }
     }
@@ -90,14 +95,29 @@ fn sort_labels(value: &mut Value) {
 }
 
 /// JSON must escape only the C0 controls. The others can stand only in strings, so this changes no value.
-fn json_text(json: String) -> String {
-    json.chars()
-        .map(|c| if c != '\n' && is_dangerous(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() })
-        .collect()
+pub fn json_text(json: String) -> String {
+    if !json.contains(is_unsafe) {
+        return json;
+    }
+    json.chars().map(|c| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() }).collect()
 }
 
-fn yaml_text(data: &Value) -> Result<String, Failure> {
+fn is_unsafe(c: char) -> bool {
+    c != '\n' && is_dangerous(c)
+}
+
+pub fn yaml_text(data: &Value) -> Result<String, Failure> {
+    Ok(safe_yaml(data)?.unwrap_or_else(|| json_text(format!("{data:#}\n"))))
+}
+
+/// One entry of a list that is not indented.
+pub fn yaml_item(data: Value) -> Result<String, Failure> {
+    let list = Value::Array(vec![data]);
+    Ok(safe_yaml(&list)?.unwrap_or_else(|| json_text(format!("- {}\n", list[0]))))
+}
+
+/// `None` if it would have a character that must be escaped. JSON is YAML too, and can escape anything.
+fn safe_yaml(data: &Value) -> Result<Option<String>, Failure> {
     let yaml = serde_saphyr::to_string(data).map_err(|error| Failure::Io(format!("cannot write YAML: {error}")))?;
-    // JSON is YAML too, and can escape anything.
-    Ok(if yaml.contains(|c| c != '\n' && is_dangerous(c)) { json_text(format!("{data:#}\n")) } else { yaml })
+    Ok(Some(yaml).filter(|yaml| !yaml.contains(is_unsafe)))
 }

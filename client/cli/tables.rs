@@ -49,27 +49,28 @@ fn with_spaces<'a>(names: &str, rows: impl Iterator<Item = (&'a str, Vec<String>
     table([names].into_iter().chain(rows).map(cells))
 }
 
+pub fn allocation_row(allocation: &Allocation) -> Vec<String> {
+    let blocks = allocation
+        .blocks
+        .iter()
+        .map(|block| format!("{}{}", block.cidr, if block.conflict { " (conflict)" } else { "" }));
+    let mut pools: Vec<_> = allocation.blocks.iter().map(|block| block.pool.as_deref().unwrap_or("-")).collect();
+    pools.dedup();
+    vec![
+        allocation.owner.clone(),
+        joined(blocks),
+        joined(pools),
+        time(allocation.created),
+        string(allocation.expiry.map(|expiry| time(expiry.time))),
+        labels(&allocation.labels),
+        allocation.description.clone(),
+    ]
+}
+
 pub fn allocations(allocations: &[Allocation]) -> String {
-    let row = |allocation: &Allocation| {
-        let blocks = allocation
-            .blocks
-            .iter()
-            .map(|block| format!("{}{}", block.cidr, if block.conflict { " (conflict)" } else { "" }));
-        let mut pools: Vec<_> = allocation.blocks.iter().map(|block| block.pool.as_deref().unwrap_or("-")).collect();
-        pools.dedup();
-        vec![
-            allocation.owner.clone(),
-            joined(blocks),
-            joined(pools),
-            time(allocation.created),
-            string(allocation.expiry.map(|expiry| time(expiry.time))),
-            labels(&allocation.labels),
-            allocation.description.clone(),
-        ]
-    };
     with_spaces(
         "OWNER BLOCKS POOL SINCE EXPIRES LABELS DESCRIPTION",
-        allocations.iter().map(|allocation| (&*allocation.space, row(allocation))),
+        allocations.iter().map(|allocation| (&*allocation.space, allocation_row(allocation))),
     )
 }
 
@@ -140,8 +141,6 @@ pub fn pool_in_full(pool: &Pool) -> String {
     format!("{}\n{}", pools(std::slice::from_ref(pool)), table(fixed.into_iter().chain(parent).chain(changed)))
 }
 
-const EVENT_COLUMNS: &str = "REVISION TIME EVENT NAME CHANGE CALLER";
-
 /// The blocks, and then whatever else an event changed.
 fn allocation_change(event: &Event, change: &Change<Allocation>) -> String {
     let (after, before) = (change.subject(), change.replaced());
@@ -175,7 +174,7 @@ fn allocation_change(event: &Event, change: &Change<Allocation>) -> String {
     parts.join("; ")
 }
 
-fn event_row(event: &Event) -> (&str, Vec<String>) {
+pub fn event_row(event: &Event) -> (&str, Vec<String>) {
     let (space, name, change) = match (&event.allocation, &event.pool) {
         (Some(change), _) => {
             (&*change.subject().space, change.subject().owner.clone(), allocation_change(event, change))
@@ -191,10 +190,6 @@ fn event_row(event: &Event) -> (&str, Vec<String>) {
     };
     let what = event.cause.map_or(event.kind.to_string(), |cause| cause.to_string());
     (space, vec![event.revision.to_string(), time(event.time), what, name, change, event.caller.clone()])
-}
-
-pub fn events(events: &[Event]) -> String {
-    with_spaces(EVENT_COLUMNS, events.iter().map(event_row))
 }
 
 /// One line of a stream, whose columns cannot be measured first.

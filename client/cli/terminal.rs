@@ -23,6 +23,9 @@ pub fn note(line: impl Display) {
 
 /// Text with its control characters written out.
 pub fn escaped(text: &str) -> String {
+    if !text.contains(is_dangerous) {
+        return text.to_owned();
+    }
     text.chars().map(|c| if is_dangerous(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 

@@ -49,16 +49,19 @@ pub use model::{
     count::Count,
     event::{Cause, Change, Event, EventKind, History},
     filter::Filter,
+    forecast::{Forecast, Outlook},
     labels::Labels,
     pool::{
         AppliedPools, ApplyPoolsRequest, CreatePoolRequest, DeletePoolRequest, Management, Pool, PoolField, PoolKind,
         PoolSpec, SavedPool, Strategy, UpdatePoolRequest, Usage,
     },
+    query::{AllocationQuery, FreeQuery, Order},
     revision::Revision,
     selector::{Selector, SelectorError},
     span::Span,
     text::UnknownWord,
     transaction::{Operation, Outcome},
+    unheld::{AddressState, FreeBlock, Unheld},
 };
 #[doc(hidden)]
 pub use rpc::pem;
@@ -68,7 +71,7 @@ pub use rpc::{
     credentials::Credentials,
     endpoint::{Endpoint, EndpointError},
     error::{Error, Reason},
-    lists::List,
+    lists::{List, Pages},
     pem::CredentialsError,
     watch::Changes,
 };

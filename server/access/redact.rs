@@ -2,7 +2,7 @@
 //!
 //! Addresses stay, since a caller must be able to tell why one is not free.
 
-use cidrd::{Allocation, Event, OUT_OF_SCOPE, Pool, proto, wire::Encode};
+use cidrd::{AddressState, Allocation, Event, OUT_OF_SCOPE, Pool, Unheld, proto, wire::Encode};
 
 use super::scope::Scope;
 use crate::ledger::{Ledger, Refusal};
@@ -17,6 +17,18 @@ impl Scope {
     pub fn show_pool(&self, pool: &Pool) -> proto::Pool {
         let mut message = pool.encode();
         self.redact_pool_name(&message.space, &mut message.parent);
+        message
+    }
+
+    pub fn show_unheld(&self, space: &str, unheld: Unheld) -> proto::Unheld {
+        if unheld.pool.as_ref().is_some_and(|pool| !self.has_pool(space, pool)) {
+            return proto::Unheld { pool: OUT_OF_SCOPE.into(), ..Unheld::from(AddressState::Withheld).encode() };
+        }
+        let mut message = unheld.encode();
+        self.redact_pool_name(space, &mut message.excluded_by);
+        if unheld.last_owner.is_some_and(|owner| !self.has_owner(&owner)) {
+            message.last_owner = OUT_OF_SCOPE.into();
+        }
         message
     }
 

@@ -15,6 +15,7 @@ mod log;
 mod pool_rules;
 mod pool_state;
 mod pools;
+mod queries;
 mod refusal;
 mod reshape;
 mod snapshot;
@@ -32,6 +33,7 @@ use cidrd::{Allocation, Cidr, Event, EventKind, Pool, Revision};
 use self::{log::ReleasedOwners, space::Space, transaction::Checkpoint};
 pub use self::{
     log::{Log, Retention, allocation_weight, pool_weight, weight as event_weight},
+    queries::{Growth, MOST_DAYS, Period, Place, PoolPage, PoolQuery},
     refusal::Refusal,
     snapshot::{Backup, OwnerKey, Snapshot},
     transaction::Mode,

@@ -2,11 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::Bound,
+    ops::{Bound, RangeBounds},
     sync::Arc,
 };
 
-use cidrd::{Allocation, Cidr, Filter, Pool, Revision};
+use cidrd::{Allocation, Filter, Pool, Revision};
 
 use super::{
     CoolingBlock, Cursor, Ledger, Log, Refusal,
@@ -20,6 +20,8 @@ pub type OwnerKey = (String, String);
 /// Some allocations, and the log that leads up to them.
 pub struct Snapshot {
     spaces: BTreeMap<String, Allocations>,
+    /// By space, where an index has told which owners are worth a look. In any order, and with repeats.
+    candidates: BTreeMap<String, Vec<Arc<str>>>,
     pub log: Log,
 }
 
@@ -46,21 +48,7 @@ impl Ledger {
     /// The allocations of one space, or of all.
     pub fn snapshot(&self, space: Option<&str>) -> Snapshot {
         let spaces = self.spaces_named(space).map(|(name, space)| (name.clone(), space.allocations().clone()));
-        Snapshot { spaces: spaces.collect(), log: self.log.clone() }
-    }
-
-    /// The allocations that overlap `cidr`.
-    pub fn snapshot_around(&self, space_name: &str, cidr: Cidr) -> Snapshot {
-        // Past this many, it is quicker to hand over the whole space for the reader to filter.
-        const FEW: usize = 256;
-        let Some(space) = self.spaces.get(space_name) else { return self.snapshot(Some(space_name)) };
-        let owners: Vec<_> = space.held().overlapping(cidr).take(FEW + 1).map(|(_, owner)| owner).collect();
-        if owners.len() > FEW {
-            return self.snapshot(Some(space_name));
-        }
-        let holders =
-            owners.into_iter().filter_map(|owner| Some((owner.clone(), space.allocations().get(owner)?.clone())));
-        Snapshot { spaces: [(space_name.to_owned(), holders.collect())].into(), log: self.log.clone() }
+        Snapshot { spaces: spaces.collect(), candidates: BTreeMap::new(), log: self.log.clone() }
     }
 
     pub fn backup(&self) -> Backup {
@@ -78,29 +66,6 @@ impl Ledger {
         }
     }
 
-    /// The pools after `start` as they were at `revision`, with today's usage.
-    pub fn pools_at(
-        &self,
-        space: Option<&str>,
-        revision: &Revision,
-        start: &OwnerKey,
-    ) -> Result<impl Iterator<Item = Pool>, Refusal> {
-        let key = |pool: &Pool| (pool.spec.space.clone(), pool.spec.name.clone());
-        let current = self.spaces_named(space).flat_map(|(_, space)| space.pools());
-        let mut pools: BTreeMap<_, _> = current.map(|state| (key(&state.pool), state.pool.clone())).collect();
-        for change in self.log.after(revision)?.rev().filter_map(|event| event.pool.as_ref()) {
-            pools.remove(&key(change.subject()));
-            let before = change.before().filter(|pool| space.is_none_or(|space| space == pool.spec.space));
-            pools.extend(before.map(|pool| (key(pool), pool.clone())));
-        }
-        pools.remove(start);
-        Ok(pools.split_off(start).into_iter().map(|((space, name), then)| {
-            let mut pool = Pool::clone(&then);
-            pool.usage = self.get_pool(&space, &name).map(|now| now.usage).unwrap_or_default();
-            pool
-        }))
-    }
-
     /// By space and family, where there are blocks in no pool.
     pub fn conflicts_outside_pools(&self) -> Vec<(String, cidrd::Family, u64)> {
         let each = self.spaces.iter().flat_map(|space| cidrd::Family::ALL.iter().map(move |&family| (space, family)));
@@ -108,13 +73,22 @@ impl Ledger {
             .collect()
     }
 
-    fn spaces_named(&self, name: Option<&str>) -> impl Iterator<Item = (&String, &Space)> {
+    pub(super) fn spaces_named(&self, name: Option<&str>) -> impl Iterator<Item = (&String, &Space)> {
         let bound = name.map_or(Bound::Unbounded, Bound::Included);
         self.spaces.range::<str, _>((bound, bound))
     }
 }
 
 impl Snapshot {
+    /// Notes that of a space's present allocations, only those of `owners` can pass the reader's filter.
+    pub(super) fn narrow(&mut self, space: &str, owners: Vec<Arc<str>>) {
+        self.candidates.insert(space.to_owned(), owners);
+    }
+
+    pub(super) fn get(&self, space: &str, owner: &str) -> Option<&Allocation> {
+        self.spaces.get(space)?.get(owner).map(Arc::as_ref)
+    }
+
     /// Undoes the changes after `revision`, as far as they concern what passes `filter`.
     pub fn rewind(&mut self, revision: &Revision, filter: &Filter) -> Result<(), Refusal> {
         let mut seen = BTreeSet::new();
@@ -124,7 +98,9 @@ impl Snapshot {
             if filter.space.as_ref().is_none_or(|wanted| wanted == space) && seen.insert((space, owner)) {
                 match change.before().filter(|before| filter.matches(before)) {
                     Some(before) => {
-                        self.spaces.entry(space.clone()).or_default().insert(owner.as_str().into(), before.clone())
+                        let owner: Arc<str> = owner.as_str().into();
+                        self.candidates.get_mut(space).into_iter().for_each(|owners| owners.push(owner.clone()));
+                        self.spaces.entry(space.clone()).or_default().insert(owner, before.clone())
                     }
                     None => self.spaces.get_mut(space).and_then(|allocations| allocations.remove(owner.as_str())),
                 };
@@ -137,13 +113,22 @@ impl Snapshot {
     pub fn matching<'a>(&'a self, filter: &'a Filter, start: &'a OwnerKey) -> impl Iterator<Item = &'a Allocation> {
         let prefix = filter.owner_prefix.as_deref().unwrap_or_default();
         let spaces = self.spaces.range::<String, _>(&start.0..);
-        let candidates = spaces.flat_map(move |(space, allocations)| {
+        let candidates = spaces.flat_map(move |(space, allocations)| -> Box<dyn Iterator<Item = &Arc<Allocation>>> {
             let resumes = *space == start.0 && start.1.as_str() >= prefix;
             let from = if resumes { Bound::Excluded(start.1.as_str()) } else { Bound::Included(prefix) };
-            allocations
-                .range::<_, str>((from, Bound::Unbounded))
-                .take_while(move |(owner, _)| owner.starts_with(prefix))
+            let rest = (from, Bound::Unbounded);
+            match self.candidates.get(space) {
+                Some(owners) => {
+                    let left =
+                        owners.iter().map(|owner| &**owner).filter(|owner| RangeBounds::<str>::contains(&rest, *owner));
+                    Box::new(BTreeSet::from_iter(left).into_iter().filter_map(|owner| allocations.get(owner)))
+                }
+                None => {
+                    let left = allocations.range::<_, str>(rest);
+                    Box::new(left.take_while(move |(owner, _)| owner.starts_with(prefix)).map(|(_, held)| held))
+                }
+            }
         });
-        candidates.map(|(_, allocation)| &**allocation).filter(|allocation| filter.matches(allocation))
+        candidates.map(Arc::as_ref).filter(|allocation| filter.matches(allocation))
     }
 }

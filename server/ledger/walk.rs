@@ -25,7 +25,7 @@ pub fn skipping<T: Ord>(
 }
 
 /// The largest block that starts right after `cidr`. It sorts before every other that does.
-fn first_after(cidr: Cidr) -> Option<Cidr> {
+pub fn first_after(cidr: Cidr) -> Option<Cidr> {
     let family = cidr.family();
     let start = cidr.last_bits().checked_add(1).filter(|&start| start <= family.host_mask(0))?;
     Some(Cidr::from_bits(family, start, family.width() - start.trailing_zeros() as u8))

@@ -2,9 +2,12 @@
 
 use std::{sync::Arc, time::SystemTime};
 
+use tokio::sync::Mutex;
+
 use super::{
     error::Error,
     load::{LargeReply, Load, Permit},
+    trends::Trends,
 };
 use crate::{
     access::Scope,
@@ -16,13 +19,20 @@ pub struct Context {
     pub engine: Engine,
     pub scope: Arc<Scope>,
     pub load: Arc<Load>,
+    pub trends: Arc<Mutex<Trends>>,
     /// Work goes on after its caller has hung up, so these go with the work.
     permits: Vec<Arc<Permit>>,
 }
 
 impl Context {
-    pub fn new(engine: Engine, scope: Arc<Scope>, load: Arc<Load>, admission: Permit) -> Self {
-        Self { engine, scope, load, permits: vec![admission.into()] }
+    pub fn new(
+        engine: Engine,
+        scope: Arc<Scope>,
+        load: Arc<Load>,
+        trends: Arc<Mutex<Trends>>,
+        admission: Permit,
+    ) -> Self {
+        Self { engine, scope, load, trends, permits: vec![admission.into()] }
     }
 
     /// Waits until there is memory to build a reply, and keeps it for the rest of the call.

@@ -51,7 +51,7 @@ pub async fn lookup(
         let (allocations, next_page_token) =
             pager.fill(shown, &revision, |last| Position::named(&last.space, &last.owner));
         let (revision, epoch) = (revision.number(), revision.epoch().to_owned());
-        Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld })
+        Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld, unheld: None })
     };
     context.off_thread(look).await?
 }
@@ -124,7 +124,7 @@ pub async fn list(
 }
 
 /// The view that tells what was trimmed during a read, unless an import has replaced history meanwhile.
-fn latest(views: &tokio::sync::watch::Receiver<View>, read: &Revision) -> Result<View, Refusal> {
+pub fn latest(views: &tokio::sync::watch::Receiver<View>, read: &Revision) -> Result<View, Refusal> {
     let view = views.borrow().clone();
     if view.epoch() == read.epoch() { Ok(view) } else { Err(Refusal::another_epoch(read)) }
 }

@@ -3,8 +3,8 @@
 use std::mem::take;
 
 use cidrd::{
-    Cidr, Filter, Labels, proto,
-    wire::{decode_time, required},
+    Allocation, AllocationQuery, Cidr, Filter, Labels, Order, Revision, proto,
+    wire::{decode_time, given, required},
 };
 
 use super::{
@@ -13,11 +13,11 @@ use super::{
     history,
     load::LargeReply,
     paging::{Pager, Position},
-    query::parse_filter,
+    query::{check_filter, parse_filter},
 };
 use crate::{
     access::Scope,
-    ledger::{Ledger, Refusal, Snapshot, limits},
+    ledger::{Ledger, Place, PoolPage, PoolQuery, Refusal, Snapshot, limits},
 };
 
 pub async fn pools(
@@ -25,19 +25,36 @@ pub async fn pools(
     mut request: proto::ListPoolsRequest,
 ) -> Result<proto::ListPoolsResponse, Error> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
-    let proto::ListPoolsRequest { space, all_spaces, .. } = request;
-    let filter = parse_filter(&context.scope, &proto::WatchRequest { space, all_spaces, ..Default::default() })?;
+    let proto::ListPoolsRequest { space, all_spaces, selector, address, parent, .. } = request;
+    let filter = proto::WatchRequest { space, all_spaces, selector, address, ..Default::default() };
+    let query = PoolQuery { filter: parse_filter(&context.scope, &filter)?, parent: given(&parent) };
+    if let Some(parent) = &query.parent {
+        limits::name("parent", parent)?;
+        let space =
+            query.filter.space.as_ref().ok_or_else(|| Refusal::invalid("parent", "cannot be given with all_spaces"))?;
+        // An answer would confirm a guess at a hidden parent's name.
+        context.scope.check_pool(space, parent)?;
+    }
     context.reserve(LargeReply::PAGE).await?;
-    let list = move |ledger: &mut Ledger, scope: &Scope, _| {
-        let revision = pager.revision.as_ref().unwrap_or(ledger.log().revision());
-        let pools = ledger
-            .pools_at(filter.space.as_deref(), revision, &pager.start.key)?
-            .filter(|pool| scope.sees_pool(pool))
-            .map(|pool| scope.show_pool(&pool));
-        Ok((pager.fill(pools, revision, |pool| Position::named(&pool.space, &pool.name)), revision.number()))
+    let (page, revision) = pool_page(&context, &pager, query).await?;
+    let show = move |scope: &Scope| {
+        let pools = page.pools.iter().map(|pool| (scope.show_pool(pool), ()));
+        let end = page.end.map(|key| Position { key, ..Position::default() });
+        let (pools, next_page_token) =
+            pager.fill_up_to(pools, end, &revision, |pool, ()| Position::named(&pool.space, &pool.name));
+        proto::ListPoolsResponse { pools, next_page_token, revision: revision.number(), epoch: revision.epoch().into() }
     };
-    let (((pools, next_page_token), revision), epoch) = context.run(list).await?;
-    Ok(proto::ListPoolsResponse { pools, next_page_token, revision, epoch })
+    Ok(context.off_thread(show).await?)
+}
+
+/// The next pools that the caller may see, with the revision that they show.
+pub async fn pool_page(context: &Context, pager: &Pager, query: PoolQuery) -> Result<(PoolPage, Revision), Error> {
+    let (first, start, size) = (pager.revision.clone(), pager.start.key.clone(), pager.size);
+    let list = move |ledger: &mut Ledger, scope: &Scope, _| {
+        let revision = first.unwrap_or_else(|| ledger.log().revision().clone());
+        Ok((ledger.pools_at(&query, |pool| scope.sees_pool(pool), &revision, &start, size)?, revision))
+    };
+    Ok(context.run(list).await?.0)
 }
 
 pub async fn allocations(
@@ -45,18 +62,34 @@ pub async fn allocations(
     mut request: proto::ListAllocationsRequest,
 ) -> Result<proto::ListAllocationsResponse, Error> {
     let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
-    let proto::ListAllocationsRequest { space, all_spaces, pool, selector, owner_prefix, labels, .. } = request;
-    let filter = parse_filter(
-        &context.scope,
-        &proto::WatchRequest { space, all_spaces, pool, selector, owner_prefix, ..Default::default() },
-    )?;
-    let labels = labels.into_iter().collect();
+    let labels: Labels = take(&mut request.labels).into_iter().collect();
+    limits::selector_text(&request.selector)?;
+    let query = AllocationQuery::try_from(request)?;
+    check_filter(&context.scope, &query.filter)?;
     limits::labels(&labels)?;
-    let space = filter.space.clone();
-    let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot(space.as_deref()))).await?;
+    let is_labelled = move |found: &Allocation| labels.iter().all(|(key, value)| found.labels.get(key) == Some(value));
     context.reserve(LargeReply::PAGE).await?;
-    let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } =
-        context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &labels)).await??;
+    let filter = query.filter.clone();
+
+    let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } = if query.order == Order::Address {
+        let start = pager.start.block.map(|block| Place { block, owner: given(&pager.start.key.1) });
+        let (mut stretch, _) = context.run(move |ledger, _, _| Ok(ledger.stretch(&filter, start))).await?;
+        let page = move |scope: &Scope| {
+            let revision = pager.revision.clone().unwrap_or_else(|| stretch.snapshot.log.revision().clone());
+            let end = stretch.end.map(|block| Position::at(block, ""));
+            let found = stretch.at(&revision, &query)?.filter(|(_, found)| scope.sees(found) && is_labelled(found));
+            let shown = found.map(|(block, found)| (scope.show_allocation(found), block));
+            let page = pager.fill_up_to(shown, end, &revision, |last, block| Position::at(block, &last.owner));
+            Ok::<_, Refusal>(reply(page, &revision))
+        };
+        context.off_thread(page).await??
+    } else {
+        let (mut snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot_for(&filter))).await?;
+        let page = move |scope: &Scope| {
+            by_owner(&mut snapshot, scope, &pager, &query.filter, |found| query.matches(found) && is_labelled(found))
+        };
+        context.off_thread(page).await??
+    };
     Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
 }
 
@@ -66,35 +99,41 @@ pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> 
     let filter = parse_filter(&context.scope, &proto::WatchRequest { space, address, ..Default::default() })?;
     let address: Cidr = required("address", filter.address)?;
     let time = decode_time("time", time)?;
-    let space = filter.space.clone().unwrap_or_default();
-    let (snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot_around(&space, address))).await?;
+    let explains = time.is_none() && pager.revision.is_none();
+    let look = move |ledger: &mut Ledger, scope: &Scope, _| {
+        let space = filter.space.as_deref().unwrap_or_default();
+        let unheld = explains.then(|| ledger.unheld(space, address)).flatten();
+        Ok((ledger.snapshot_for(&filter), unheld.map(|unheld| scope.show_unheld(space, unheld)), filter))
+    };
+    let ((mut snapshot, unheld, filter), _) = context.run(look).await?;
     context.reserve(LargeReply::PAGE).await?;
-    match time {
-        Some(time) => history::lookup(context, snapshot, pager, filter, address, time).await,
-        None => {
-            Ok(context.off_thread(move |scope| page(snapshot, scope, &pager, &filter, &Labels::default())).await??)
-        }
+    if let Some(time) = time {
+        return history::lookup(context, snapshot, pager, filter, address, time).await;
     }
+    let page = move |scope: &Scope| {
+        let page = by_owner(&mut snapshot, scope, &pager, &filter, |_| true)?;
+        let has_withheld =
+            !scope.is_unbounded() && snapshot.matching(&filter, &Default::default()).any(|it| !scope.sees(it));
+        Ok(proto::LookupResponse { has_withheld, unheld, ..page })
+    };
+    context.off_thread(page).await?
 }
 
-fn page(
-    mut snapshot: Snapshot,
+fn by_owner(
+    snapshot: &mut Snapshot,
     scope: &Scope,
     pager: &Pager,
     filter: &Filter,
-    labels: &Labels,
+    is_wanted: impl Fn(&Allocation) -> bool,
 ) -> Result<proto::LookupResponse, Refusal> {
     let revision = pager.revision.clone().unwrap_or_else(|| snapshot.log.revision().clone());
     snapshot.rewind(&revision, filter)?;
-    let has_withheld = filter.address.is_some()
-        && !scope.is_unbounded()
-        && snapshot.matching(filter, &Default::default()).any(|it| !scope.sees(it));
-    let matching = snapshot.matching(filter, &pager.start.key).filter(|found| scope.sees(found));
-    let labelled = matching.filter(|found| labels.iter().all(|(key, value)| found.labels.get(key) == Some(value)));
-    let (allocations, next_page_token) =
-        pager.fill(labelled.map(|found| scope.show_allocation(found)), &revision, |last| {
-            Position::named(&last.space, &last.owner)
-        });
-    let (revision, epoch) = (revision.number(), revision.epoch().to_owned());
-    Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld })
+    let found = snapshot.matching(filter, &pager.start.key).filter(|found| scope.sees(found) && is_wanted(found));
+    let shown = found.map(|found| scope.show_allocation(found));
+    Ok(reply(pager.fill(shown, &revision, |last| Position::named(&last.space, &last.owner)), &revision))
+}
+
+fn reply((allocations, next_page_token): (Vec<proto::Allocation>, String), at: &Revision) -> proto::LookupResponse {
+    let (revision, epoch) = (at.number(), at.epoch().to_owned());
+    proto::LookupResponse { allocations, next_page_token, revision, epoch, ..Default::default() }
 }

@@ -6,7 +6,9 @@ mod backup;
 mod change;
 mod context;
 mod error;
+mod forecast;
 mod forward;
+mod free;
 mod get;
 mod history;
 mod lists;
@@ -17,6 +19,7 @@ mod paging;
 mod pool_requests;
 mod query;
 mod transact;
+mod trends;
 mod watch;
 
 use std::{future::pending, sync::Arc, time::Instant};
@@ -24,13 +27,14 @@ use std::{future::pending, sync::Arc, time::Instant};
 use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use http::HeaderMap;
 use prost::bytes::Bytes;
-use tokio::time::timeout;
+use tokio::{sync::Mutex, time::timeout};
 use tonic::Code;
 
 use self::{
     context::Context,
     load::{Load, TIMEOUT},
     operations::{Handler, OPERATIONS, Operation},
+    trends::Trends,
 };
 pub use self::{
     error::Error,
@@ -48,11 +52,12 @@ pub struct Service {
     access: Access,
     roles: RoleChanges,
     load: Arc<Load>,
+    trends: Arc<Mutex<Trends>>,
 }
 
 impl Service {
     pub fn new(access: Access, roles: RoleChanges) -> Self {
-        Self { access, roles, load: Arc::default() }
+        Self { access, roles, load: Arc::default(), trends: Arc::default() }
     }
 
     /// Answers one call. `method` is an RPC's name, such as `Allocate`.
@@ -117,9 +122,9 @@ impl Service {
         let reply = match role {
             ReplicaRole::Unavailable(why) => return Err(Error::not_serving(&why)),
             ReplicaRole::Leader(engine, _) => {
-                operation
-                    .run(Context::new(engine, caller.scope.clone(), self.load.clone(), admission), requests)
-                    .await?
+                let context =
+                    Context::new(engine, caller.scope.clone(), self.load.clone(), self.trends.clone(), admission);
+                operation.run(context, requests).await?
             }
             // No call waits on a leader that was replaced.
             ReplicaRole::Follower(leader) => tokio::select! {

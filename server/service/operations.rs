@@ -9,7 +9,7 @@ use super::{
     backup,
     context::Context,
     error::Error,
-    get, history, lists,
+    forecast, free, get, history, lists,
     message::{Messages, Reply, decode},
     transact, watch,
 };
@@ -35,6 +35,8 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("GetAllocation", Reader, unary(get::allocation)),
         row("ListAllocations", Reader, unary(lists::allocations)),
         row("Lookup", Reader, unary(lists::lookup)),
+        row("ListFreeBlocks", Reader, unary(free::list)),
+        row("ListForecasts", Reader, unary(forecast::list)),
         row("Watch", Reader, Handler::Subscription(streaming(watch::start))),
         row("ListHistory", Reader, unary(history::list)),
         row("Export", Reader, Handler::Download(streaming(backup::export))),

@@ -1,7 +1,10 @@
 //! Pages and their tokens.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use cidrd::Revision;
+use cidrd::{
+    Cidr, Revision,
+    wire::{decode_cidr, string},
+};
 use prost::Message;
 use sha2::{Digest, Sha256};
 
@@ -28,12 +31,16 @@ struct Token {
     last_event: u64,
     #[prost(uint64, tag = "7")]
     trimmed: u64,
+    #[prost(string, tag = "8")]
+    last_block: String,
 }
 
-/// The last item of a page.
-#[derive(Default)]
+/// The last item of a page. A caller can decode its token, so it must name nothing outside the caller's scope.
+#[derive(Clone, Default)]
 pub struct Position {
     pub key: OwnerKey,
+    /// In a list by address.
+    pub block: Option<Cidr>,
     pub event: u64,
     /// In history: the last revision that was missing when the page was read.
     pub trimmed: u64,
@@ -42,6 +49,10 @@ pub struct Position {
 impl Position {
     pub fn named(space: &str, name: &str) -> Self {
         Self { key: (space.to_owned(), name.to_owned()), ..Self::default() }
+    }
+
+    pub fn at(block: Cidr, owner: &str) -> Self {
+        Self { block: Some(block), ..Self::named("", owner) }
     }
 }
 
@@ -69,8 +80,8 @@ impl Pager {
         let token = token.filter(|token| token.query_digest == query_digest).ok_or_else(|| {
             Refusal::invalid("page_token", "is not from this list; send the last reply's token with the same filters")
         })?;
-        let start =
-            Position { key: (token.last_space, token.last_name), event: token.last_event, trimmed: token.trimmed };
+        let (key, block) = ((token.last_space, token.last_name), decode_cidr(&token.last_block).ok());
+        let start = Position { key, block, event: token.last_event, trimmed: token.trimmed };
         Ok(Self { size, query_digest, revision: Some(Revision::new(token.epoch, token.revision)), start })
     }
 
@@ -81,20 +92,37 @@ impl Pager {
         revision: &Revision,
         position: impl Fn(&M) -> Position,
     ) -> (Vec<M>, String) {
-        let mut items = items.peekable();
-        let page = take_bounded(&mut items, self.size, PAGE_BYTES);
-        let token = page.last().filter(|_| items.peek().is_some()).map(|last| self.token(revision, position(last)));
-        (page, token.unwrap_or_default())
+        self.fill_up_to(items.map(|item| (item, ())), None, revision, |item, ()| position(item))
+    }
+
+    /// Like [`Self::fill`], where the list goes on from `end` after `items`. Each comes with what its position needs.
+    pub fn fill_up_to<M: Message, Extra>(
+        &self,
+        items: impl Iterator<Item = (M, Extra)>,
+        end: Option<Position>,
+        revision: &Revision,
+        position: impl Fn(&M, Extra) -> Position,
+    ) -> (Vec<M>, String) {
+        let (mut items, mut last_extra) = (items.peekable(), None);
+        let mut messages = items.by_ref().map(|(message, extra)| {
+            last_extra = Some(extra);
+            message
+        });
+        let page = take_bounded(&mut messages, self.size, PAGE_BYTES);
+        let last = page.last().zip(last_extra).filter(|_| items.peek().is_some());
+        let next = last.map(|(last, extra)| position(last, extra)).or(end);
+        (page, next.map(|next| self.token(revision, next)).unwrap_or_default())
     }
 
     /// For the page after a position.
-    pub fn token(&self, revision: &Revision, Position { key, event, trimmed }: Position) -> String {
+    pub fn token(&self, revision: &Revision, Position { key, block, event, trimmed }: Position) -> String {
         let token = Token {
             query_digest: self.query_digest.clone(),
             epoch: revision.epoch().to_owned(),
             revision: revision.number(),
             last_space: key.0,
             last_name: key.1,
+            last_block: string(block),
             last_event: event,
             trimmed,
         };

@@ -1,8 +1,8 @@
 //! Roles and scopes.
 
 use cidrd::{
-    AdoptRequest, AllocateRequest, BlockRequest, Client, Error, Filter, PoolField, PoolSpec, Reason, ReleaseRequest,
-    Revision, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest, proto,
+    AdoptRequest, AllocateRequest, BlockRequest, Client, Error, Filter, FreeQuery, PoolField, PoolSpec, Reason,
+    ReleaseRequest, Revision, TransferRequest, UpdateAllocationRequest, UpdatePoolRequest, proto,
 };
 use futures::{TryStreamExt, stream};
 
@@ -41,7 +41,7 @@ const OWNER: Reach = ["abcd", "acd", "abd", "abc", "ac"];
 const POOL_AND_OWNER: Reach = ["abcd", "acd", "abd", "abc", "a"];
 const STORE: Reach = ["abcd", "", "", "", ""];
 
-const ROWS: [(&str, &str, Reach); 19] = [
+const ROWS: [(&str, &str, Reach); 21] = [
     ("CreatePool", "admin", POOL),
     ("GetPool", "reader", POOL),
     ("ListPools", "reader", POOL),
@@ -57,6 +57,8 @@ const ROWS: [(&str, &str, Reach); 19] = [
     ("GetAllocation", "reader", OWNER),
     ("ListAllocations", "reader", OWNER),
     ("Lookup", "reader", OWNER),
+    ("ListFreeBlocks", "reader", POOL),
+    ("ListForecasts", "reader", POOL),
     ("Watch", "reader", OWNER),
     ("ListHistory", "reader", OWNER),
     ("Export", "reader", OWNER),
@@ -95,6 +97,11 @@ async fn reaches(client: &Client, rpc: &str, &Target { space, pool, owner, block
         "GetAllocation" => shows(&client.get_allocation(space, owner).await?),
         "ListAllocations" => shows(&client.list_allocations(&all).await?),
         "Lookup" => shows(&client.lookup(space, cidr(block), None).await?),
+        "ListFreeBlocks" => {
+            let around = FreeQuery::new(space).within(cidr(&block.replace(".1.0/", ".0.0/").replace("/24", "/16")));
+            !client.free_blocks(&around).try_next().await?.unwrap().items.is_empty()
+        }
+        "ListForecasts" => client.forecasts(&all, 7).await?.items.iter().any(|it| it.space == space && it.pool == pool),
         "Watch" => shows(&client.watch_until_disconnected(&all, Some(&start)).await?.try_next().await?),
         "ListHistory" => shows(&client.list_history(&all, None, None).await?),
         "Export" => shows(&String::from_utf8(client.export().await?.try_concat().await?)),
@@ -329,6 +336,43 @@ async fn no_reply_names_a_pool_out_of_scope() {
     let plan = "pools: [{name: our-child, space: blue, parent: theirs, ranges: [10.3.64.0/18]}]";
     let applied = server.ctl_with(&format!("apply -f - --token-file {}", files.write("team", &token("team"))), plan);
     assert_eq!(applied.ok(), "pool our-child unchanged\n");
+}
+
+#[tokio::test]
+async fn no_question_names_a_pool_or_an_owner_out_of_scope() {
+    let files = Authority::new();
+    let server = server_for([("team".into(), format!("role: reader, {}", SCOPES[4]))], &files).await;
+    let ask = |caller: &str, line: &str| {
+        server.ctl(&format!("{line} --space blue --token-file {}", files.write("token", &token(caller))))
+    };
+    for change in [
+        "pool update theirs --exclude 10.3.64.0/24",
+        "pool create our-child 10.3.64.0/18 --parent theirs --cooldown 1h",
+        "allocate theirs/e --pool our-child",
+        "release theirs/e",
+        "adopt ours/f 10.1.1.7",
+    ] {
+        ask("root", change).ok();
+    }
+    for (question, answer) in [
+        ("whois 10.3.9.9", "in a pool outside your scope"),
+        ("whois 10.3.64.1", "of pool (out of scope)"),
+        ("whois 10.3.65.1", "only (out of scope) may have"),
+        ("tree 10.0.0.0/8", "our-child"),
+        ("free --within 10.0.0.0/8", "our-child"),
+        ("forecast", "our-child"),
+        ("map ours", "1 block(s) are drawn as free"),
+        ("check", "10.1.1.7/32 overlaps a block outside your scope"),
+    ] {
+        let (text, data) = (ask("team", question), ask("team", &format!("{question} -o json")));
+        assert_mentions(format!("{text:?}"), &[answer]);
+        assert!(!format!("{text:?} {data:?}").contains("theirs"), "{text:?} {data:?}");
+    }
+    assert!(!ask("team", "free --within 10.0.0.0/8").ok().contains("10.2.0.0"), "it shows what is in no pool");
+    ask("team", "free --pool theirs").fails(10, &["may not use pool"]);
+    ask("team", "forecast --pool theirs").fails(10, &["may not use pool"]);
+    let guess = server.client_with(&token("team")).child_pools(&Filter::space("blue"), "theirs").await;
+    assert_eq!(guess.unwrap_err().reason(), Reason::PermissionDenied);
 }
 
 #[tokio::test]

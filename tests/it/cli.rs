@@ -145,6 +145,7 @@ async fn users_text_reaches_no_terminal_and_no_spreadsheet_as_a_command() {
         "list -o yaml",
         "list -o csv",
         "history",
+        "tree 10.0.0.0/8",
         "whois 10.0.0.1",
         "release -l note --dry-run",
     ] {
@@ -166,7 +167,10 @@ async fn whois_history_and_watch_tell_who_held_what() {
     server.ctl("allocate web --pool pods").ok();
     let then = humantime::format_rfc3339(std::time::SystemTime::now());
     server.ctl("release web").ok();
-    assert_eq!(server.ctl("whois 10.0.0.7").ok(), "nobody holds 10.0.0.7 in space default\n");
+    assert_mentions(
+        server.ctl("whois 10.0.0.7").ok(),
+        &["nobody holds 10.0.0.7 in space default\n", "free in pool pods"],
+    );
     assert_mentions(server.ctl(&format!("whois 10.0.0.7 --at {then} -o yaml")).ok(), &["owner: web"]);
     server.ctl("whois 10.0.0.7 --at 00:00:01").fails(2, &["a local time such as"]);
     server.ctl("whois 10.0.0.7 --at '2020-01-01 10:00'").fails(8, &["history reaches back only"]);

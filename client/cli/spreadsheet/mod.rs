@@ -12,5 +12,5 @@ mod write;
 #[allow(unused_imports)]
 pub use self::{
     columns::{Header, Layout, Problem, Record},
-    write::{AllocationsCsv, write, write_pools},
+    write::{AllocationsCsv, write_pools},
 };

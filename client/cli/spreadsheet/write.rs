@@ -71,7 +71,6 @@ impl AllocationsCsv {
     }
 
     /// Prints the header and the rows.
-    #[allow(dead_code)]
     pub fn finish(self) -> Result<(), Failure> {
         self.write_to(BufWriter::new(io::stdout().lock())).map_err(io_error).map_err(Failure::io("write CSV"))
     }
@@ -90,13 +89,6 @@ impl AllocationsCsv {
         }
         Ok(out.flush()?)
     }
-}
-
-pub fn write(allocations: &[Allocation]) -> io::Result<Vec<u8>> {
-    let (mut csv, mut bytes) = (AllocationsCsv::new(), Vec::new());
-    allocations.iter().try_for_each(|it| csv.push(it)).map_err(|it| io::Error::other(it.lines().join("; ")))?;
-    csv.write_to(&mut bytes)?;
-    Ok(bytes)
 }
 
 /// Prints one row for each pool and family.

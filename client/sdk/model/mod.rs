@@ -7,13 +7,16 @@ pub mod cidr_index;
 pub mod count;
 pub mod event;
 pub mod filter;
+pub mod forecast;
 pub mod labels;
 pub mod pool;
+pub mod query;
 pub mod revision;
 pub mod selector;
 pub mod span;
 pub mod text;
 pub mod transaction;
+pub mod unheld;
 
 /// The space that a request is in unless it names another.
 pub const DEFAULT_SPACE: &str = "default";

@@ -5,6 +5,7 @@ mod event;
 mod pool;
 mod pool_requests;
 pub mod proto;
+mod questions;
 mod transaction;
 
 use std::{

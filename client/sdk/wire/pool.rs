@@ -119,24 +119,32 @@ impl TryFrom<proto::Pool> for PoolSpec {
     }
 }
 
+impl Encode for Usage {
+    type Message = proto::Usage;
+
+    fn encode(&self) -> proto::Usage {
+        proto::Usage {
+            family: encode_family(Some(self.family)),
+            prefix_length: self.prefix_length.into(),
+            total: self.total.to_string(),
+            held: self.held,
+            free: self.free.to_string(),
+            cooling: self.cooling,
+            excluded: self.excluded.to_string(),
+            delegated: self.delegated.to_string(),
+            draining: self.draining.to_string(),
+            largest_free_block: string(self.largest_free_block),
+            conflicts: self.conflicts,
+        }
+    }
+}
+
 impl Encode for Pool {
     type Message = proto::Pool;
 
     fn encode(&self) -> proto::Pool {
         let Self { spec, revision, usage } = self;
-        let usage = usage.iter().map(|usage| proto::Usage {
-            family: encode_family(Some(usage.family)),
-            prefix_length: usage.prefix_length.into(),
-            total: usage.total.to_string(),
-            held: usage.held,
-            free: usage.free.to_string(),
-            cooling: usage.cooling,
-            excluded: usage.excluded.to_string(),
-            delegated: usage.delegated.to_string(),
-            draining: usage.draining.to_string(),
-            largest_free_block: string(usage.largest_free_block),
-            conflicts: usage.conflicts,
-        });
+        let usage = usage.iter().map(Encode::encode);
         proto::Pool { revision: revision.number(), usage: usage.collect(), ..spec.encode() }
     }
 }
