@@ -26,7 +26,6 @@ pub enum Format {
 pub struct Output {
     /// Never `Wide`, which is a `Table` with `is_wide`.
     pub format: Format,
-    #[allow(dead_code)]
     pub is_wide: bool,
 }
 

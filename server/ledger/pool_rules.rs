@@ -106,9 +106,12 @@ pub fn covers(spec: &PoolSpec, cidr: Cidr) -> bool {
 pub fn warnings(Pool { spec, usage, .. }: &Pool) -> Vec<String> {
     const SHOWN: usize = 16;
     let mut warnings = Vec::new();
+    // Beside a larger range, one of a single block is no sign of a forgotten prefix length.
+    let is_split =
+        |family| spec.ranges.iter().any(|it| it.family() == family && it.prefix_length() < spec.prefix_length(family));
     for range in spec.open_ranges().filter(|_| spec.kind == PoolKind::Blocks) {
         let length = spec.prefix_length(range.family());
-        if range.prefix_length() == length {
+        if range.prefix_length() == length && !is_split(range.family()) {
             warnings.push(format!("{range} holds exactly one /{length} block; set a longer prefix length to split it"));
         } else if range.prefix_length() > length {
             warnings.push(format!("{range} is too small for a /{length} block"));

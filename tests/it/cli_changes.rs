@@ -101,8 +101,8 @@ async fn a_file_and_a_release_are_each_one_transaction() {
 }
 
 #[tokio::test]
-async fn a_file_of_over_4_mib_says_that_it_works_in_parts_and_can_be_run_again() {
-    let (server, sheet) = (Server::start(POOLS).await, sheet(1100, &"x".repeat(500)));
+async fn a_file_of_over_16_mib_says_that_it_works_in_parts_and_can_be_run_again() {
+    let (server, sheet) = (Server::start(POOLS).await, sheet(4200, &"x".repeat(500)));
     for line in ["adopt -f - --dry-run", "adopt -f -", "adopt -f -"] {
         let ran = server.ctl_with(line, &sheet);
         assert!(
@@ -110,9 +110,9 @@ async fn a_file_of_over_4_mib_says_that_it_works_in_parts_and_can_be_run_again()
             "{}",
             ran.stderr
         );
-        assert_eq!(ran.ok().lines().count(), 1101);
+        assert_eq!(ran.ok().lines().count(), 4201);
     }
-    assert_eq!(transactions_of(&server, "o").await, [550, 550]);
+    assert_eq!(transactions_of(&server, "o").await, [2100, 2100]);
 }
 
 #[tokio::test]

@@ -277,3 +277,14 @@ async fn the_list_of_pools_shows_parents_filters_by_label_and_fits_80_columns() 
     );
     assert_eq!(server.ctl("pool list --selector site -o csv").ok().lines().count(), 4);
 }
+
+#[tokio::test]
+async fn an_address_that_a_slice_excluded_is_granted_once_the_exclusion_goes() {
+    let commands = [
+        "pool create lan 10.0.0.0/24 --kind addresses",
+        "pool create slice 10.0.0.4/30 --parent lan --exclude 10.0.0.7",
+        "pool update slice --remove-exclusion 10.0.0.7",
+    ];
+    let server = server_after("", &commands).await;
+    assert_mentions(server.ctl("free --pool slice").ok(), &["10.0.0.4/30"]);
+}

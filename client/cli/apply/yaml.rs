@@ -32,7 +32,9 @@ pub fn parse(text: &str) -> Result<Vec<Document>, String> {
         let line = usize::try_from(number).ok().and_then(|number| text.lines().nth(number.checked_sub(1)?));
         let blanks = if line.is_some_and(|line| line.contains('\u{a0}')) { "; it has a no-break space" } else { "" };
         match line.map(str::trim) {
-            Some(line) if !line.is_empty() => format!(", line {number} ({}): {}{blanks}", excerpt(line), problem(&error)),
+            Some(line) if !line.is_empty() => {
+                format!(", line {number} ({}): {}{blanks}", excerpt(line), problem(&error))
+            }
             _ => format!(": {}", problem(&error)),
         }
     })

@@ -9,7 +9,6 @@ mod text;
 mod workbook;
 mod write;
 
-#[allow(unused_imports)]
 pub use self::{
     columns::{Header, Layout, Problem, Record},
     write::{AllocationsCsv, write_pools},
