@@ -29,24 +29,27 @@ struct Size {
     exclusions: u32,
     /// Owners of one and the same address.
     sharers: u32,
+    /// Released blocks of the pods' pool that are cooling down.
+    cooling: u32,
 }
 
-const SMALL: Size = Size { subnets: 156, hosts: 156, pods: 100, exclusions: 1, sharers: 1 };
+const SMALL: Size = Size { subnets: 156, hosts: 156, pods: 100, exclusions: 1, sharers: 1, cooling: 1 };
 
 /// What grows, and the size at a given number of tenths.
 type Dimension = (&'static str, fn(u32) -> Size);
 
-fn dimensions() -> [Dimension; 5] {
+fn dimensions() -> [Dimension; 6] {
     [
         ("20,000 pools", |n| Size { subnets: 1560 * n, ..SMALL }),
         ("A million allocations in one pool", |n| Size { pods: 100_000 * n, ..SMALL }),
         ("4,000 exclusions over 5,000 pools", |n| Size { subnets: 4000, exclusions: 400 * n, ..SMALL }),
         ("20,000 owners of one address", |n| Size { sharers: 2000 * n, ..SMALL }),
+        ("100,000 cooling blocks", |n| Size { cooling: 10_000 * n, ..SMALL }),
         ("20,000 pools with a million allocations", |n| Size { subnets: 1560 * n, hosts: 100_000 * n, ..SMALL }),
     ]
 }
 
-const QUESTIONS: [&str; 21] = [
+const QUESTIONS: [&str; 23] = [
     "apply -f plan.yaml",
     "diff -f plan.yaml",
     "plan",
@@ -61,6 +64,8 @@ const QUESTIONS: [&str; 21] = [
     "check",
     "whois 192.0.2.1",
     "whois 10.0.0.254",
+    "whois 100.64.0.0/10",
+    "list --sort address",
     "map p8-0",
     "list",
     "list -o json",
@@ -71,7 +76,7 @@ const QUESTIONS: [&str; 21] = [
 ];
 
 /// Together they leave the plan as it was. None moves more than one subnet's hosts, or 16 pools.
-const EDITS: [&str; 31] = [
+const EDITS: [&str; 33] = [
     "allocate one --pool pods",
     "update one --label team=web",
     "transfer one two",
@@ -82,6 +87,8 @@ const EDITS: [&str; 31] = [
     "pool update p8-0 --remove-label team",
     "pool update p8-0 --exclude 10.0.0.253",
     "pool update p8-0 --remove-exclusion 10.0.0.253",
+    "pool update p8-0 --exclude 10.0.0.0/20",
+    "pool update p8-0 --remove-exclusion 10.0.0.0/20",
     "pool update pods --exclude 100.64.0.9",
     "pool update pods --remove-exclusion 100.64.0.9",
     "pool update p8-0 --remove-range 10.0.0.0/8 --add-range 10.0.0.0/7",
@@ -111,7 +118,7 @@ impl Size {
             |at| format!("{}-{}", subnet_address(at % self.subnets, 200), subnet_address(at % self.subnets, 210));
         let exclusions = Vec::from_iter((0..self.exclusions).map(exclusion)).join(", ");
         let mut file = format!("pools:\n- {{name: p8-0, ranges: [10.0.0.0/8], exclusions: [{exclusions}]}}\n");
-        file += "- {name: pods, kind: addresses, ranges: [100.64.0.0/10]}\n";
+        file += "- {name: pods, kind: addresses, ranges: [100.64.0.0/10], cooldown: 24h}\n";
         for [above, length] in LEVELS.array_windows() {
             for at in 0..self.subnets.div_ceil(1 << (24 - length)) {
                 let (start, parent) = (FIRST + (at << (32 - length)), at >> (length - above));
@@ -130,7 +137,8 @@ impl Size {
         let pod = |at| format!("pod-{at},{}\n", Ipv4Addr::from_bits(0x6440_0001 + at));
         let rows = (0..self.hosts).map(host).chain((0..self.pods).map(pod));
         let sharers = (0..self.sharers).map(|at| format!("sharer-{at},192.0.2.1\n"));
-        ["owner,cidr\n".to_owned()].into_iter().chain(rows).chain(sharers).collect()
+        let gone = (0..self.cooling).map(|at| format!("gone-{at},{}\n", Ipv4Addr::from_bits(0x6460_0000 + at)));
+        ["owner,cidr\n".to_owned()].into_iter().chain(rows).chain(sharers).chain(gone).collect()
     }
 }
 
@@ -156,6 +164,7 @@ async fn measure(size: Size) -> Vec<(&'static str, f64)> {
     fs::write(folder.join("held.csv"), size.allocations()).unwrap();
     let mut times = vec![("the first apply", time(&server, "apply -f plan.yaml"))];
     times.push(("adopt -f", time(&server, "adopt -f held.csv")));
+    times.push(("release --owner-prefix", time(&server, "release --owner-prefix gone- --yes")));
 
     server.process.terminate().await;
     let started = Instant::now();

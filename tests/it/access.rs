@@ -335,7 +335,7 @@ async fn no_reply_names_a_pool_out_of_scope() {
     }
     let plan = "pools: [{name: our-child, space: blue, parent: theirs, ranges: [10.3.64.0/18]}]";
     let applied = server.ctl_with(&format!("apply -f - --token-file {}", files.write("team", &token("team"))), plan);
-    assert_eq!(applied.ok(), "pool our-child unchanged\n");
+    assert_eq!(applied.ok(), "pool our-child unchanged in space blue\n");
 }
 
 #[tokio::test]
