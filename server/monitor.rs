@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cidrd::{Filter, Pool, monitoring::Monitored};
+use cidrd::{Family, Filter, Pool, monitoring::Monitored};
 use prometheus_client::registry::Registry;
 
 use crate::{
@@ -31,13 +31,12 @@ impl Monitored for Monitor {
 
     async fn metrics(&self) -> &'static Registry {
         let engine = self.roles.borrow().engine();
-        let read = |ledger: &mut Ledger, now| (ledger.conflicts_outside_pools(), ledger.expiring_before(now + SOON));
         let usage = match engine {
-            Some(engine) => pools(&engine).await.zip(engine.run(read).await.ok()),
+            Some(engine) => usage(&engine).await,
             None => None,
         };
         let is_leading = usage.is_some();
-        let (pools, (conflicts_outside_pools, expiring)) = usage.unwrap_or_default();
+        let Usage { pools, conflicts_outside_pools, expiring } = usage.unwrap_or_default();
         let store_bytes = self.data_dir.as_deref().map(size);
         METRICS.with_state(State {
             is_serving: self.is_ready(),
@@ -48,6 +47,21 @@ impl Monitored for Monitor {
             conflicts_outside_pools,
         })
     }
+}
+
+#[derive(Default)]
+struct Usage {
+    pools: Vec<Pool>,
+    conflicts_outside_pools: Vec<(String, Family, u64)>,
+    expiring: Vec<(String, usize)>,
+}
+
+async fn usage(engine: &Engine) -> Option<Usage> {
+    let pools = pools(engine).await?;
+    let read = |ledger: &mut Ledger, now| (ledger.conflicts_outside_pools(), ledger.expiring(), now + SOON);
+    let (conflicts_outside_pools, expiring, soon) = engine.run(read).await.ok()?;
+    let count = move || Usage { expiring: expiring.count_before(soon, &pools), pools, conflicts_outside_pools };
+    tokio::task::spawn_blocking(count).await.ok()
 }
 
 /// Page by page, so that changes go on in between.

@@ -30,7 +30,8 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let mut list = session.client.forecasts(&filter, flags.days).await?;
     list.items.sort_by_key(|forecast| (forecast.outlook, forecast.full_time.is_none(), forecast.full_time));
     let mut listing =
-        Listing::new(session.out.format, "forecasts", "[SPACE] POOL FAMILY BLOCK FREE PER-DAY DAYS FULL-ON");
+        Listing::new(session.out.format, "forecasts", "[SPACE] POOL FAMILY BLOCK FREE PER-DAY DAYS FULL-ON")
+            .all_spaces(flags.all_spaces);
     list.items.iter().try_for_each(|forecast| listing.push(|| row(forecast), || json(&forecast.encode())))?;
     let (revision, epoch) = (list.revision.number(), list.revision.epoch().to_owned());
     listing.finish(json(&proto::ListForecastsResponse { revision, epoch, ..Default::default() }))

@@ -9,7 +9,7 @@ use cidrd::{
 use futures::TryStreamExt;
 use serde_json::Value;
 
-use crate::{failure::Failure, input, listing::Listing, output::json, session::Session, tables, terminal::note};
+use crate::{failure::Failure, input, listing::Listing, map, output::json, session::Session, tables, terminal::note};
 
 /// An IPv6 pool can have more blocks of one size than could ever be printed.
 const BLOCKS_OF_ONE_SIZE: usize = 1000;
@@ -40,6 +40,9 @@ fn prefix_length(text: &str) -> Result<u8, &'static str> {
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
+    if let (Some(pool), Some(_)) = (&flags.pool, flags.within) {
+        map::windows(&session.pool(pool).await?.spec, flags.within)?;
+    }
     let mut query = FreeQuery::new(&session.space);
     (query.pool, query.within, query.prefix_length) = (flags.pool, flags.within, flags.prefix_length);
     let limit = flags.limit.map(NonZero::get).or(query.prefix_length.map(|_| BLOCKS_OF_ONE_SIZE));

@@ -40,8 +40,9 @@ pub struct WatchFlags {
 }
 
 pub async fn run(session: &Session, Flags { filter, since, until }: Flags) -> Result<(), Failure> {
+    let columns = "[SPACE] REVISION TIME EVENT NAME CHANGE CALLER";
+    let mut listing = Listing::new(session.out.format, "events", columns).all_spaces(filter.all_spaces);
     let mut pages = session.client.history_pages(&filter.filter(session), since, until);
-    let mut listing = Listing::new(session.out.format, "events", "[SPACE] REVISION TIME EVENT NAME CHANGE CALLER");
     let mut whole = Value::Null;
     while let Some(page) = pages.try_next().await? {
         if whole.is_null() {

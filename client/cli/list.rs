@@ -75,11 +75,12 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     if flags.filter.all_spaces && flags.sort == Order::Address {
         return Err(Failure::input("--sort address is for one space; give --space in place of --all-spaces"));
     }
+    let all_spaces = flags.filter.all_spaces;
     let query = AllocationQuery::from(flags.filter.filter(session)).order(flags.sort);
-    show(session, session.client.allocation_pages(query)).await
+    show(session, session.client.allocation_pages(query), all_spaces).await
 }
 
-pub async fn show(session: &Session, mut pages: Pages<List<Allocation>>) -> Result<(), Failure> {
+pub async fn show(session: &Session, mut pages: Pages<List<Allocation>>, all_spaces: bool) -> Result<(), Failure> {
     if session.out.format == Format::Csv {
         let mut csv = AllocationsCsv::new();
         while let Some(page) = pages.try_next().await? {
@@ -88,7 +89,8 @@ pub async fn show(session: &Session, mut pages: Pages<List<Allocation>>) -> Resu
         return csv.finish();
     }
     let columns = "[SPACE] OWNER BLOCKS POOL SINCE [EXPIRES] LABELS [DESCRIPTION]";
-    let (mut listing, mut whole) = (Listing::new(session.out.format, "allocations", columns), Value::Null);
+    let (mut listing, mut whole) =
+        (Listing::new(session.out.format, "allocations", columns).all_spaces(all_spaces), Value::Null);
     while let Some(page) = pages.try_next().await? {
         for allocation in &page.items {
             let row = || [vec![allocation.space.clone()], tables::allocation_row(allocation)].concat();

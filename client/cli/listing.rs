@@ -25,6 +25,7 @@ struct Table {
     columns: Vec<Column>,
     /// `None` once the header is printed.
     first_rows: Option<Vec<Vec<String>>>,
+    all_spaces: bool,
 }
 
 struct Column {
@@ -41,8 +42,18 @@ impl Listing {
             let name = written.trim_matches(['[', ']']);
             Column { name, width: name.len(), is_shown: name == written }
         };
-        let table = Table { columns: columns.split(' ').map(column).collect(), first_rows: Some(Vec::new()) };
+        let table = Table {
+            columns: columns.split(' ').map(column).collect(),
+            first_rows: Some(Vec::new()),
+            all_spaces: false,
+        };
         Self { format, field, table, count: 0, buffer: String::new() }
+    }
+
+    /// Whether rows may come from any space. Only then does a long table need `[SPACE]` for the rows yet to come.
+    pub fn all_spaces(mut self, all_spaces: bool) -> Self {
+        self.table.all_spaces = all_spaces;
+        self
     }
 
     /// How many items it has been given.
@@ -105,7 +116,7 @@ impl Table {
         first_rows.push(row);
         if first_rows.len() > MEASURED_ROWS {
             // There is no telling what the rest will need.
-            self.columns.iter_mut().for_each(|column| column.is_shown = true);
+            self.columns.iter_mut().for_each(|column| column.is_shown |= self.all_spaces || column.name != "SPACE");
             self.print_first_rows(out);
         }
     }

@@ -2,7 +2,10 @@
 
 use std::fmt::Write;
 
-use cidrd::{Block, Cidr, Filter, Pool, PoolKind, PoolSpec, Span, cidr_index::CidrIndex};
+use cidrd::{
+    AddressState, Block, Cidr, Count, Filter, FreeQuery, OUT_OF_SCOPE, Pool, PoolKind, PoolSpec, Reason, Span,
+    cidr_index::CidrIndex,
+};
 use console::Style;
 use futures::TryStreamExt;
 
@@ -30,12 +33,14 @@ enum State {
     Cooling,
     Child,
     Excluded,
+    /// Not free, for a reason that the caller cannot see.
+    Withheld,
     Draining,
     Free,
 }
 
 impl State {
-    const ALL: [Self; 8] = [
+    const LEGEND: [Self; 8] = [
         Self::Held,
         Self::PartlyHeld,
         Self::Free,
@@ -55,6 +60,7 @@ impl State {
             Self::Cooling => ('~', "cooling", plain.cyan()),
             Self::Child => ('c', "child pool", plain.magenta()),
             Self::Excluded => ('x', "excluded", plain.yellow()),
+            Self::Withheld => ('?', "withheld", plain.yellow()),
             Self::Draining => ('-', "draining", plain.dim()),
             Self::Free => ('.', "free", plain.dim()),
         }
@@ -74,15 +80,20 @@ struct Grid {
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     let pool = session.pool(&flags.pool).await?;
-    let windows = pool.spec.ranges.iter().filter_map(|&range| match flags.within {
-        Some(within) => range.overlaps(within).then(|| if range.contains(within) { within } else { range }),
-        None => Some(range),
-    });
-    let windows = Vec::from_iter(windows);
-    if windows.is_empty() {
-        return Err(Failure::input(format!("--within is outside the ranges of pool {}", pool.spec.name)));
+    let windows = windows(&pool.spec, flags.within)?;
+    let free = free_blocks(session, &pool.spec, flags.within).await?;
+    let mut marks = marks(session, &pool.spec, flags.within, &windows, free.is_some()).await?;
+    let withheld = match free {
+        Some(free) => gaps(&windows, free.into_iter().chain(marks.iter().map(|(cidr, _)| cidr)).collect()),
+        None => {
+            warn_of_hidden(session, &pool, &windows, &marks).await?;
+            Vec::new()
+        }
+    };
+    withheld.iter().for_each(|&cidr| marks.insert(cidr, State::Withheld));
+    if !withheld.is_empty() {
+        note("what is drawn as withheld is not free: the reason is outside your scope, or it changed just now");
     }
-    let marks = marks(session, &pool, flags.within, &windows).await?;
     let mut grids = Vec::new();
     for window in windows {
         let block_length = pool.spec.prefix_length(window.family());
@@ -91,7 +102,8 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
         grids.extend([grid].into_iter().chain(closer));
     }
     let text = || {
-        let legend = State::ALL.map(|state| format!("{} {}", state.drawn(), state.look().1));
+        let legend = State::LEGEND.into_iter().chain(withheld.first().map(|_| State::Withheld));
+        let legend = Vec::from_iter(legend.map(|state| format!("{} {}", state.drawn(), state.look().1)));
         let grids: String = grids.iter().map(Grid::drawn).collect();
         format!(
             "{}{grids}\n{}\n{}\n",
@@ -103,14 +115,75 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     session.out.show(text, || serde_json::json!({"grids": Vec::from_iter(grids.iter().map(Grid::data))}))
 }
 
-/// What lies in `windows`, which are parts of the pool's ranges. Nothing inside a child pool is fetched.
+/// The parts of a pool's ranges that `--within` asks for.
+pub fn windows(spec: &PoolSpec, within: Option<Cidr>) -> Result<Vec<Cidr>, Failure> {
+    let windows = spec.ranges.iter().filter_map(|&range| match within {
+        Some(within) => range.overlaps(within).then(|| if range.contains(within) { within } else { range }),
+        None => Some(range),
+    });
+    let windows = Vec::from_iter(windows);
+    if windows.is_empty() {
+        return Err(Failure::input(format!("--within is outside the ranges of pool {}", spec.name)));
+    }
+    Ok(windows)
+}
+
+/// `None` from a server that is too old to list them.
+async fn free_blocks(session: &Session, spec: &PoolSpec, within: Option<Cidr>) -> Result<Option<Vec<Cidr>>, Failure> {
+    let mut query = FreeQuery::new(&spec.space).pool(&spec.name);
+    query.within = within;
+    let pages = session.client.free_blocks(&query).map_ok(|page| Vec::from_iter(page.items.iter().map(|it| it.cidr)));
+    match pages.try_concat().await {
+        Err(error) if error.reason() == Reason::Unimplemented => Ok(None),
+        blocks => Ok(Some(blocks?)),
+    }
+}
+
+/// What is in `windows` and in none of `known`.
+fn gaps(windows: &[Cidr], mut known: Vec<Cidr>) -> Vec<Cidr> {
+    known.sort();
+    known.dedup_by(|next, kept| kept.contains(*next));
+    let (mut gaps, mut left) = (Vec::new(), windows.to_vec());
+    while let Some(part) = left.pop() {
+        let next = known.get(known.partition_point(|block| block.last_address() < part.address()));
+        match next.filter(|block| block.overlaps(part)) {
+            None => gaps.push(part),
+            Some(block) if block.contains(part) => {}
+            Some(_) => left.extend(parts(part, part.prefix_length() + 1)),
+        }
+    }
+    gaps
+}
+
+/// Without a list of free blocks, whatever the caller cannot see is drawn as free.
+async fn warn_of_hidden(
+    session: &Session,
+    Pool { spec, usage, .. }: &Pool,
+    windows: &[Cidr],
+    marks: &CidrIndex<State>,
+) -> Result<(), Failure> {
+    let has_children = usage.iter().any(|usage| usage.delegated != Count::default());
+    let mut may_hide = spec.parent.as_deref() == Some(OUT_OF_SCOPE)
+        || has_children && windows == spec.ranges && marks.iter().all(|(_, &state)| state != State::Child);
+    for &window in windows {
+        let mut pages = session.client.lookup_pages(&spec.space, window, None);
+        may_hide = may_hide || pages.try_next().await?.is_some_and(|page| page.has_withheld);
+    }
+    if may_hide {
+        note("what is outside your scope may be drawn as free, since the server cannot list free blocks; upgrade it");
+    }
+    Ok(())
+}
+
+/// What the caller can see in `windows`, which are parts of the pool's ranges. Nothing inside a child pool is fetched.
 async fn marks(
     session: &Session,
-    pool: &Pool,
+    spec: &PoolSpec,
     within: Option<Cidr>,
     windows: &[Cidr],
+    server_explains: bool,
 ) -> Result<CidrIndex<State>, Failure> {
-    let (Pool { spec, usage, .. }, client) = (pool, &session.client);
+    let client = &session.client;
     let mut filter = Filter::space(&spec.space);
     filter.address = within;
     let mut marks = CidrIndex::default();
@@ -119,16 +192,11 @@ async fn marks(
     let is_childs = |marks: &CidrIndex<State>, cidr| marks.containing(cidr).any(|(_, &state)| state == State::Child);
     let held = |block: &Block| if block.conflict { State::Conflict } else { State::Held };
 
-    let (mut pages, mut seen) = (client.allocation_pages(filter.pool(&spec.name)), 0);
+    let mut pages = client.allocation_pages(filter.pool(&spec.name));
     while let Some(page) = pages.try_next().await? {
         for block in page.items.iter().flat_map(|it| &it.blocks).filter(|it| it.pool.as_ref() == Some(&spec.name)) {
             marks.insert(block.cidr, held(block));
-            seen += 1;
         }
-    }
-    let unseen = usage.iter().map(|usage| usage.held).sum::<u64>().saturating_sub(seen);
-    if unseen > 0 && within.is_none() {
-        note(format_args!("{unseen} block(s) are drawn as free: they are outside your scope, or were just released"));
     }
     // A block that is larger than a range is not in the pool, and still takes the range's space.
     for window in windows {
@@ -156,8 +224,17 @@ async fn marks(
     let exclusions = lineage().flat_map(|spec| &spec.exclusions).copied().flat_map(Span::cidrs);
     // A slice has the gateway, network and broadcast addresses of the subnet that it is cut from.
     let subnet = lineage().take_while(|spec| spec.kind == PoolKind::Addresses).last();
-    let reserved = subnet.into_iter().flat_map(PoolSpec::reserved_addresses).map(Cidr::from);
-    exclusions.chain(reserved).for_each(|cidr| marks.insert(cidr, State::Excluded));
+    exclusions.for_each(|cidr| marks.insert(cidr, State::Excluded));
+    // Under a hidden parent it may be a slice itself, and then the edges of its ranges are ordinary addresses.
+    let is_unsure = server_explains
+        && subnet.is_some_and(|it| it.parent.as_deref() == Some(OUT_OF_SCOPE) && it.gateways.is_empty());
+    let reserved = Vec::from_iter(subnet.into_iter().flat_map(PoolSpec::reserved_addresses).map(Cidr::from));
+    for address in reserved.into_iter().filter(|&address| windows.iter().any(|window| window.contains(address))) {
+        let unheld = if is_unsure { client.lookup(&spec.space, address, None).await?.unheld } else { None };
+        if !is_unsure || unheld.is_some_and(|it| matches!(it.state, AddressState::Reserved | AddressState::Gateway)) {
+            marks.insert(address, State::Excluded);
+        }
+    }
     let draining = if spec.draining { &spec.ranges } else { &spec.draining_ranges };
     draining.iter().for_each(|&range| marks.insert(range, State::Draining));
     Ok(marks)

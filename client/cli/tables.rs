@@ -82,13 +82,31 @@ pub fn state(spec: &PoolSpec) -> &'static str {
     }
 }
 
-/// A pool's ranges of one family. Where it could be a slice, those that adjoin are written as FIRST-LAST.
-pub fn ranges(spec: &PoolSpec, family: cidrd::Family) -> Vec<String> {
-    let may_be_slice = spec.kind == cidrd::PoolKind::Addresses && spec.parent.is_some() && spec.gateways.is_empty();
-    let ranges = spec.ranges.iter().filter(|range| range.family() == family);
+/// The address pools of a list, by space and name.
+pub struct AddressPools<'a>(BTreeSet<(&'a str, &'a str)>);
+
+impl<'a> AddressPools<'a> {
+    pub fn among(pools: &'a [Pool]) -> Self {
+        let specs = pools.iter().map(|pool| &pool.spec).filter(|spec| spec.kind == cidrd::PoolKind::Addresses);
+        Self(specs.map(|spec| (&*spec.space, &*spec.name)).collect())
+    }
+
+    /// Without its parent at hand, a slice is known by excluding fewer addresses than a subnet must.
+    fn is_surely_slice(&self, spec: &PoolSpec, usage: &Usage) -> bool {
+        let reserved = || spec.reserved_addresses().filter(|&it| cidrd::Family::of(it) == usage.family).count();
+        spec.parent.as_deref().filter(|_| spec.gateways.is_empty()).is_some_and(|parent| {
+            self.0.contains(&(&*spec.space, parent)) || usage.excluded.to_f64() < reserved() as f64
+        })
+    }
+}
+
+/// A pool's ranges of one family. Those of a slice that adjoin are written as FIRST-LAST.
+pub fn ranges(spec: &PoolSpec, usage: &Usage, address_pools: &AddressPools) -> Vec<String> {
+    let is_slice = address_pools.is_surely_slice(spec, usage);
+    let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
     let ranges = Vec::from_iter(ranges.map(|&range| (range, spec.draining_ranges.contains(&range))));
     let runs =
-        ranges.chunk_by(|a, b| may_be_slice && a.1 == b.1 && a.0.last_bits().checked_add(1) == Some(b.0.first_bits()));
+        ranges.chunk_by(|a, b| is_slice && a.1 == b.1 && a.0.last_bits().checked_add(1) == Some(b.0.first_bits()));
     let text = |run: &[(cidrd::Cidr, bool)]| match run {
         [(first, _), .., (last, _)] => format!("{}-{}", first.address(), last.last_address()),
         _ => joined(run.iter().map(|(range, _)| range)),
@@ -97,11 +115,12 @@ pub fn ranges(spec: &PoolSpec, family: cidrd::Family) -> Vec<String> {
 }
 
 pub fn pools(pools: &[Pool]) -> String {
+    let address_pools = AddressPools::among(pools);
     let row = |spec: &PoolSpec, usage: &Usage| {
         vec![
             spec.name.clone(),
             string(spec.parent.as_ref()),
-            joined(ranges(spec, usage.family)),
+            joined(ranges(spec, usage, &address_pools)),
             format!("/{}", usage.prefix_length),
             usage.held.to_string(),
             count(&usage.free),

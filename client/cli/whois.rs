@@ -36,16 +36,19 @@ pub async fn run(session: &Session, Flags { address, at }: Flags) -> Result<(), 
     match first {
         Some(first) if first.items.is_empty() && !first.has_withheld && session.out.format == Format::Table => {
             let (verb, when) = at.map_or(("holds", String::new()), |at| ("held", format!(" at {}", tables::time(at))));
+            if at.is_none() && first.unheld.is_none() {
+                note("the server does not say what the address is; if it is older than cidrctl, upgrade it");
+            }
             let what = first.unheld.map(|unheld| escaped(&describe(address, &unheld)) + "\n");
             let (address, space) = (Span::from(address), &session.space);
             write(format!("nobody {verb} {address} in space {space}{when}\n{}", string(what)).as_bytes())
         }
-        _ => list::show(session, stream::iter(first.map(Ok)).chain(pages).boxed()).await,
+        _ => list::show(session, stream::iter(first.map(Ok)).chain(pages).boxed(), false).await,
     }
 }
 
 fn describe(address: Cidr, unheld: &Unheld) -> String {
-    let Unheld { state, pool, extent, excluded_by, last_owner, cooldown_end, paused, .. } = unheld;
+    let Unheld { state, pool, extent, excluded_by, last_owner, cooldown_end, paused, gateway_of, .. } = unheld;
     let place = string(pool.as_ref().map(|pool| format!(" in pool {pool}")));
     let (is_first, extent) = (extent.is_some_and(|extent| extent.first() == address.address()), string(*extent));
     let what = match state {
@@ -68,5 +71,11 @@ fn describe(address: Cidr, unheld: &Unheld) -> String {
         AddressState::OutsidePools => "it is in no pool".into(),
         _ => format!("its addresses differ{place}; see `cidrctl tree {address}` and `cidrctl free --within {address}`"),
     };
-    what + if *paused { "; the pool is paused, so its record may be incomplete" } else { "" }
+    let gateway = gateway_of.as_ref().map(|pool| format!("it is the gateway of pool {pool}, and "));
+    let danger =
+        gateway.as_ref().filter(|_| *state == AddressState::Free).map(|_| "; exclude it there, or it can be granted");
+    string(gateway)
+        + &what
+        + danger.unwrap_or_default()
+        + if *paused { "; the pool is paused, so its record may be incomplete" } else { "" }
 }

@@ -20,13 +20,24 @@ impl Scope {
         message
     }
 
-    pub fn show_unheld(&self, space: &str, unheld: Unheld) -> proto::Unheld {
+    pub fn show_unheld(&self, ledger: &Ledger, space: &str, unheld: Unheld) -> proto::Unheld {
         if unheld.pool.as_ref().is_some_and(|pool| !self.has_pool(space, pool)) {
-            return proto::Unheld { pool: OUT_OF_SCOPE.into(), ..Unheld::from(AddressState::Withheld).encode() };
+            let mut withheld = Unheld::from(AddressState::Withheld);
+            withheld.pool = Some(OUT_OF_SCOPE.into());
+            withheld.gateway_of = unheld.gateway_of.filter(|pool| self.has_pool(space, pool));
+            return withheld.encode();
         }
         let mut message = unheld.encode();
         self.redact_pool_name(space, &mut message.excluded_by);
-        if unheld.last_owner.is_some_and(|owner| !self.has_owner(&owner)) {
+        self.redact_pool_name(space, &mut message.gateway_of);
+        // As if the owner still held it. A cooling block can be larger than the address's pool, and so be in another.
+        let sees = |owner: &str| {
+            let block = unheld.extent.and_then(|extent| extent.cidrs().next());
+            let home = block.and_then(|block| ledger.pools_around(space, block).first().copied());
+            let is_in_pools = self.pools.is_none() || home.is_some_and(|home| self.has_pool(space, home));
+            if self.owner_prefix.is_some() { self.has_owner(owner) } else { is_in_pools }
+        };
+        if unheld.last_owner.as_deref().is_some_and(|owner| !sees(owner)) {
             message.last_owner = OUT_OF_SCOPE.into();
         }
         message

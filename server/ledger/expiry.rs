@@ -6,9 +6,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use cidrd::{Allocation, Cause, Change, EventKind, Expiry};
+use cidrd::{Allocation, Cause, Change, EventKind, Expiry, Pool};
 
-use super::{Call, Ledger, Write, space::Space};
+use super::{
+    Call, Ledger, Write,
+    space::{Allocations, Expiries, Space},
+};
 
 /// What history records as the caller of an expiry.
 const CALLER: &str = "cidrd";
@@ -49,9 +52,28 @@ impl Ledger {
         self.next_expiry = self.spaces.values().filter_map(Space::next_expiry).min();
     }
 
-    /// How many allocations expire before a time, in each space that has a pool or an allocation.
-    pub fn expiring_before(&self, time: SystemTime) -> Vec<(String, usize)> {
-        self.spaces.iter().map(|(name, space)| (name.clone(), space.expiring_before(time))).collect()
+    pub fn expiring(&self) -> Expiring {
+        let spaces = self.spaces.iter();
+        Expiring(spaces.map(|(name, it)| (name.clone(), it.expiries().clone(), it.allocations().clone())).collect())
+    }
+}
+
+/// What will expire in each space. It is cheap to take, and is counted away from the writer.
+pub struct Expiring(Vec<(String, Expiries, Allocations)>);
+
+impl Expiring {
+    /// How many allocations expire before a time, in each space. Those in a paused one of `pools` do not.
+    pub fn count_before(&self, time: SystemTime, pools: &[Pool]) -> Vec<(String, usize)> {
+        let paused = pools.iter().map(|pool| &pool.spec).filter(|spec| spec.paused);
+        let paused = BTreeSet::from_iter(paused.map(|spec| (&spec.space, &spec.name)));
+        let is_paused = |held: &Allocation| {
+            held.blocks.iter().filter_map(|block| block.pool.as_ref()).any(|pool| paused.contains(&(&held.space, pool)))
+        };
+        let counts = self.0.iter().map(|(space, expiries, allocations)| {
+            let due = expiries.iter().take_while(|(end, _)| *end < time);
+            (space.clone(), due.filter_map(|(_, owner)| allocations.get(owner)).filter(|held| !is_paused(held)).count())
+        });
+        counts.collect()
     }
 }
 

@@ -85,6 +85,11 @@ impl Snapshot {
         self.candidates.insert(space.to_owned(), owners);
     }
 
+    #[cfg(test)]
+    pub(super) fn narrowed_spaces(&self) -> Vec<&str> {
+        self.candidates.keys().map(String::as_str).collect()
+    }
+
     pub(super) fn get(&self, space: &str, owner: &str) -> Option<&Allocation> {
         self.spaces.get(space)?.get(owner).map(Arc::as_ref)
     }

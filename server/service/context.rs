@@ -7,6 +7,7 @@ use tokio::sync::Mutex;
 use super::{
     error::Error,
     load::{LargeReply, Load, Permit},
+    past_holders::OpenLookups,
     trends::Trends,
 };
 use crate::{
@@ -20,6 +21,7 @@ pub struct Context {
     pub scope: Arc<Scope>,
     pub load: Arc<Load>,
     pub trends: Arc<Mutex<Trends>>,
+    pub lookups: Arc<OpenLookups>,
     /// Work goes on after its caller has hung up, so these go with the work.
     permits: Vec<Arc<Permit>>,
 }
@@ -30,9 +32,10 @@ impl Context {
         scope: Arc<Scope>,
         load: Arc<Load>,
         trends: Arc<Mutex<Trends>>,
+        lookups: Arc<OpenLookups>,
         admission: Permit,
     ) -> Self {
-        Self { engine, scope, load, trends, permits: vec![admission.into()] }
+        Self { engine, scope, load, trends, lookups, permits: vec![admission.into()] }
     }
 
     /// Waits until there is memory to build a reply, and keeps it for the rest of the call.

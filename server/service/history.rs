@@ -2,7 +2,6 @@
 
 use std::{
     mem::take,
-    ops::Bound,
     time::{Duration, SystemTime},
 };
 
@@ -11,8 +10,10 @@ use cidrd::{Cidr, Filter, Revision, proto, wire::decode_time};
 use super::{
     context::Context,
     error::Error,
+    lists::{by_owner, has_withheld},
     load::LargeReply,
     paging::{PAGE_BYTES, Pager, Position},
+    past_holders::{PastHolders, Question},
     query::parse_filter,
 };
 use crate::{
@@ -35,23 +36,23 @@ pub async fn lookup(
 ) -> Result<proto::LookupResponse, Error> {
     let (views, current) = (context.engine.history(), snapshot.log.revision().clone());
     pager.revision.iter().try_for_each(|revision| snapshot.log.check_epoch(revision))?;
+    let open = context.lookups.clone();
     let look = move |scope: &Scope| {
         let view = views.borrow().clone();
         view.check_time(&filter, time)?;
         let revision = pager.revision.as_ref().map_or_else(|| view.revision_at(time), |first| Ok(first.number()))?;
         let revision = current.with_number(revision.min(current.number()));
-        let space = filter.space.as_deref().unwrap_or_default();
-        let holders =
-            view.holders(space, address, revision.number(), snapshot.matching(&filter, &Default::default()))?;
-        latest(&views, &current)?.check_time(&filter, time)?;
+        let question = Question { filter, address, time, revision: revision.clone() };
+        let kept = pager.revision.as_ref().and_then(|_| open.take(&question));
+        let holders = kept.map_or_else(|| PastHolders::find(&view, snapshot, question), Ok)?;
+        latest(&views, &current)?.check_time(&holders.question.filter, time)?;
 
-        let has_withheld = holders.values().any(|held| !scope.sees(held));
-        let later = holders.range::<String, _>((Bound::Excluded(&pager.start.key.1), Bound::Unbounded));
-        let shown = later.filter(|(_, held)| scope.sees(held)).map(|(_, held)| scope.show_allocation(held));
-        let (allocations, next_page_token) =
-            pager.fill(shown, &revision, |last| Position::named(&last.space, &last.owner));
-        let (revision, epoch) = (revision.number(), revision.epoch().to_owned());
-        Ok(proto::LookupResponse { allocations, next_page_token, revision, epoch, has_withheld, unheld: None })
+        let withheld = has_withheld(holders.after(&Default::default()), scope, &pager);
+        let page = by_owner(holders.after(&pager.start.key), scope, &pager, &revision, Some(withheld));
+        if !page.next_page_token.is_empty() {
+            open.keep(holders);
+        }
+        Ok(page)
     };
     context.off_thread(look).await?
 }

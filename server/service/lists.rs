@@ -70,6 +70,7 @@ pub async fn allocations(
     let is_labelled = move |found: &Allocation| labels.iter().all(|(key, value)| found.labels.get(key) == Some(value));
     context.reserve(LargeReply::PAGE).await?;
     let filter = query.filter.clone();
+    let order = if query.order == Order::Address { proto::Order::Address } else { proto::Order::Owner };
 
     let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } = if query.order == Order::Address {
         let start = pager.start.block.map(|block| Place { block, owner: given(&pager.start.key.1) });
@@ -86,11 +87,14 @@ pub async fn allocations(
     } else {
         let (mut snapshot, _) = context.run(move |ledger, _, _| Ok(ledger.snapshot_for(&filter))).await?;
         let page = move |scope: &Scope| {
-            by_owner(&mut snapshot, scope, &pager, &query.filter, |found| query.matches(found) && is_labelled(found))
+            let revision = rewind(&mut snapshot, &pager, &query.filter)?;
+            let found = snapshot.matching(&query.filter, &pager.start.key);
+            let found = found.filter(|found| query.matches(found) && is_labelled(found));
+            Ok::<_, Refusal>(by_owner(found, scope, &pager, &revision, None))
         };
         context.off_thread(page).await??
     };
-    Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch })
+    Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch, order: Some(order.into()) })
 }
 
 pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> Result<proto::LookupResponse, Error> {
@@ -103,7 +107,7 @@ pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> 
     let look = move |ledger: &mut Ledger, scope: &Scope, _| {
         let space = filter.space.as_deref().unwrap_or_default();
         let unheld = explains.then(|| ledger.unheld(space, address)).flatten();
-        Ok((ledger.snapshot_for(&filter), unheld.map(|unheld| scope.show_unheld(space, unheld)), filter))
+        Ok((ledger.snapshot_for(&filter), unheld.map(|unheld| scope.show_unheld(ledger, space, unheld)), filter))
     };
     let ((mut snapshot, unheld, filter), _) = context.run(look).await?;
     context.reserve(LargeReply::PAGE).await?;
@@ -111,26 +115,38 @@ pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> 
         return history::lookup(context, snapshot, pager, filter, address, time).await;
     }
     let page = move |scope: &Scope| {
-        let page = by_owner(&mut snapshot, scope, &pager, &filter, |_| true)?;
-        let has_withheld =
-            !scope.is_unbounded() && snapshot.matching(&filter, &Default::default()).any(|it| !scope.sees(it));
-        Ok(proto::LookupResponse { has_withheld, unheld, ..page })
+        let revision = rewind(&mut snapshot, &pager, &filter)?;
+        let withheld = has_withheld(snapshot.matching(&filter, &Default::default()), scope, &pager);
+        let page = by_owner(snapshot.matching(&filter, &pager.start.key), scope, &pager, &revision, Some(withheld));
+        Ok(proto::LookupResponse { unheld, ..page })
     };
     context.off_thread(page).await?
 }
 
-fn by_owner(
-    snapshot: &mut Snapshot,
-    scope: &Scope,
-    pager: &Pager,
-    filter: &Filter,
-    is_wanted: impl Fn(&Allocation) -> bool,
-) -> Result<proto::LookupResponse, Refusal> {
+/// Takes a snapshot back to the revision of the list's first page, and returns that.
+fn rewind(snapshot: &mut Snapshot, pager: &Pager, filter: &Filter) -> Result<Revision, Refusal> {
     let revision = pager.revision.clone().unwrap_or_else(|| snapshot.log.revision().clone());
     snapshot.rewind(&revision, filter)?;
-    let found = snapshot.matching(filter, &pager.start.key).filter(|found| scope.sees(found) && is_wanted(found));
-    let shown = found.map(|found| scope.show_allocation(found));
-    Ok(reply(pager.fill(shown, &revision, |last| Position::named(&last.space, &last.owner)), &revision))
+    Ok(revision)
+}
+
+/// Only the first page of a lookup goes through its `holders`.
+pub fn has_withheld<'a>(mut holders: impl Iterator<Item = &'a Allocation>, scope: &Scope, pager: &Pager) -> bool {
+    pager.start.has_withheld.unwrap_or_else(|| !scope.is_unbounded() && holders.any(|held| !scope.sees(held)))
+}
+
+/// A page of those of `found` that the caller may see.
+pub fn by_owner<'a>(
+    found: impl Iterator<Item = &'a Allocation>,
+    scope: &Scope,
+    pager: &Pager,
+    revision: &Revision,
+    has_withheld: Option<bool>,
+) -> proto::LookupResponse {
+    let shown = found.filter(|found| scope.sees(found)).map(|found| scope.show_allocation(found));
+    let page =
+        pager.fill(shown, revision, |last| Position { has_withheld, ..Position::named(&last.space, &last.owner) });
+    proto::LookupResponse { has_withheld: has_withheld.unwrap_or_default(), ..reply(page, revision) }
 }
 
 fn reply((allocations, next_page_token): (Vec<proto::Allocation>, String), at: &Revision) -> proto::LookupResponse {

@@ -16,6 +16,7 @@ mod load;
 mod message;
 mod operations;
 mod paging;
+mod past_holders;
 mod pool_requests;
 mod query;
 mod transact;
@@ -34,6 +35,7 @@ use self::{
     context::Context,
     load::{Load, TIMEOUT},
     operations::{Handler, OPERATIONS, Operation},
+    past_holders::OpenLookups,
     trends::Trends,
 };
 pub use self::{
@@ -53,11 +55,12 @@ pub struct Service {
     roles: RoleChanges,
     load: Arc<Load>,
     trends: Arc<Mutex<Trends>>,
+    lookups: Arc<OpenLookups>,
 }
 
 impl Service {
     pub fn new(access: Access, roles: RoleChanges) -> Self {
-        Self { access, roles, load: Arc::default(), trends: Arc::default() }
+        Self { access, roles, load: Arc::default(), trends: Arc::default(), lookups: Arc::default() }
     }
 
     /// Answers one call. `method` is an RPC's name, such as `Allocate`.
@@ -122,8 +125,8 @@ impl Service {
         let reply = match role {
             ReplicaRole::Unavailable(why) => return Err(Error::not_serving(&why)),
             ReplicaRole::Leader(engine, _) => {
-                let context =
-                    Context::new(engine, caller.scope.clone(), self.load.clone(), self.trends.clone(), admission);
+                let (load, trends, lookups) = (self.load.clone(), self.trends.clone(), self.lookups.clone());
+                let context = Context::new(engine, caller.scope.clone(), load, trends, lookups, admission);
                 operation.run(context, requests).await?
             }
             // No call waits on a leader that was replaced.

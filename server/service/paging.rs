@@ -33,6 +33,8 @@ struct Token {
     trimmed: u64,
     #[prost(string, tag = "8")]
     last_block: String,
+    #[prost(bool, optional, tag = "9")]
+    has_withheld: Option<bool>,
 }
 
 /// The last item of a page. A caller can decode its token, so it must name nothing outside the caller's scope.
@@ -44,6 +46,8 @@ pub struct Position {
     pub event: u64,
     /// In history: the last revision that was missing when the page was read.
     pub trimmed: u64,
+    /// In a lookup: what its first page found, which takes a look at every holder.
+    pub has_withheld: Option<bool>,
 }
 
 impl Position {
@@ -81,7 +85,8 @@ impl Pager {
             Refusal::invalid("page_token", "is not from this list; send the last reply's token with the same filters")
         })?;
         let (key, block) = ((token.last_space, token.last_name), decode_cidr(&token.last_block).ok());
-        let start = Position { key, block, event: token.last_event, trimmed: token.trimmed };
+        let start =
+            Position { key, block, event: token.last_event, trimmed: token.trimmed, has_withheld: token.has_withheld };
         Ok(Self { size, query_digest, revision: Some(Revision::new(token.epoch, token.revision)), start })
     }
 
@@ -115,7 +120,11 @@ impl Pager {
     }
 
     /// For the page after a position.
-    pub fn token(&self, revision: &Revision, Position { key, block, event, trimmed }: Position) -> String {
+    pub fn token(
+        &self,
+        revision: &Revision,
+        Position { key, block, event, trimmed, has_withheld }: Position,
+    ) -> String {
         let token = Token {
             query_digest: self.query_digest.clone(),
             epoch: revision.epoch().to_owned(),
@@ -125,6 +134,7 @@ impl Pager {
             last_block: string(block),
             last_event: event,
             trimmed,
+            has_withheld,
         };
         URL_SAFE_NO_PAD.encode(token.encode_to_vec())
     }

@@ -361,7 +361,7 @@ async fn no_question_names_a_pool_or_an_owner_out_of_scope() {
         ("tree 10.0.0.0/8", "our-child"),
         ("free --within 10.0.0.0/8", "our-child"),
         ("forecast", "our-child"),
-        ("map ours", "1 block(s) are drawn as free"),
+        ("map ours", "drawn as withheld"),
         ("check", "10.1.1.7/32 overlaps a block outside your scope"),
     ] {
         let (text, data) = (ask("team", question), ask("team", &format!("{question} -o json")));
@@ -373,6 +373,67 @@ async fn no_question_names_a_pool_or_an_owner_out_of_scope() {
     ask("team", "forecast --pool theirs").fails(10, &["may not use pool"]);
     let guess = server.client_with(&token("team")).child_pools(&Filter::space("blue"), "theirs").await;
     assert_eq!(guess.unwrap_err().reason(), Reason::PermissionDenied);
+}
+
+#[tokio::test]
+async fn whois_and_map_show_nothing_of_other_pools_and_draw_none_of_it_as_free() {
+    let files = Authority::new();
+    let server = server_for([("team".into(), format!("role: reader, {}", SCOPES[2]))], &files).await;
+    let ask = |caller: &str, line: &str| {
+        server.ctl(&format!("{line} --space blue --token-file {}", files.write("token", &token(caller))))
+    };
+    for change in [
+        "pool update theirs --cooldown 1h",
+        "pool create their-child 10.1.4.0/23 --parent ours",
+        "pool create their-lan 10.3.2.0/24 --parent theirs --kind addresses --gateway 10.3.2.9 --exclude 10.3.2.12",
+        "pool create our-slice 10.3.2.8-10.3.2.15 --parent their-lan",
+        "pool create our-lan 10.3.3.0/29 --parent theirs --kind addresses --cooldown 1h",
+        "pool create our-covered 10.3.8.0/29 --parent theirs --kind addresses",
+        "pool create our-cooling 10.3.16.0/29 --parent theirs --kind addresses",
+        "adopt secret-wide 10.3.8.0/22",
+        "adopt secret-merger 10.3.16.0/22",
+        "release secret-merger",
+        "adopt printer 10.3.3.2",
+        "release printer",
+    ] {
+        ask("root", change).ok();
+    }
+    assert_mentions(ask("root", "whois 10.3.16.5").ok(), &["only secret-merger may have"]);
+    for (question, answer) in [
+        ("whois 10.3.16.5", "only (out of scope) may have"),
+        ("whois 10.3.3.2", "only printer may have"),
+        ("map ours --within 10.1.0.0/21", "  ##..??..\n"),
+        ("map our-slice", "  .?..?...\n"),
+        ("map our-lan", "  x.~....x\n"),
+        ("map our-covered", "  ????????\n"),
+    ] {
+        let ran = ask("team", question);
+        assert_eq!(ran.stderr.contains("withheld"), answer.contains('?'), "{ran:?}");
+        assert_mentions(ran.ok(), &[answer]);
+        assert!(!ask("team", &format!("{question} -o json")).ok().contains("secret"));
+    }
+}
+
+#[tokio::test]
+async fn every_page_of_a_lookup_tells_of_withheld_holders() {
+    let files = Authority::new();
+    let server = server_for([("team".into(), format!("role: reader, {}", SCOPES[3]))], &files).await;
+    server.client_with(ROOT).adopt(AdoptRequest::new("ours/e", [cidr("10.3.1.0/24")]).space("blue")).await.unwrap();
+    for time in [None, Some(std::time::SystemTime::now().into())] {
+        for (address, expected) in [("10.0.0.0/8", &[true; 3][..]), ("10.3.0.0/16", &[false; 2])] {
+            let (space, address) = ("blue".into(), address.into());
+            let mut message = proto::LookupRequest { space, address, time, page_size: 1, ..Default::default() };
+            let mut told = Vec::new();
+            while told.is_empty() || !message.page_token.is_empty() {
+                let mut request = tonic::Request::new(message.clone());
+                request.metadata_mut().insert("authorization", format!("Bearer {}", token("team")).parse().unwrap());
+                let page = server.raw().lookup(request).await.unwrap().into_inner();
+                told.push(page.has_withheld);
+                message.page_token = page.next_page_token;
+            }
+            assert_eq!(told, expected);
+        }
+    }
 }
 
 #[tokio::test]

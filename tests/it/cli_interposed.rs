@@ -56,6 +56,33 @@ fn as_before_transactions(method: &str, message: &[u8]) -> Option<Vec<u8>> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_older_server_is_not_trusted_with_address_order_and_still_gets_a_map() {
+    let server = Server::start("").await;
+    for command in ["pool create dual 10.0.0.0/22 fd00::/48", "allocate b --pool dual", "allocate a --pool dual"] {
+        server.ctl(command).ok();
+    }
+    let old = proxy(&server, |method, message| match method {
+        "ListFreeBlocks" => None,
+        "ListAllocations" => {
+            let request = proto::ListAllocationsRequest::decode(message).unwrap();
+            Some(proto::ListAllocationsRequest { order: 0, ..request }.encode_to_vec())
+        }
+        // A lookup of the past has no explanation, as none had before.
+        "Lookup" => {
+            let (request, time) = (proto::LookupRequest::decode(message).unwrap(), std::time::SystemTime::now());
+            Some(proto::LookupRequest { time: Some(time.into()), ..request }.encode_to_vec())
+        }
+        _ => Some(message.to_vec()),
+    })
+    .await;
+    for command in ["list --pool dual --sort address", "tree 10.0.0.0/8"] {
+        server.ctl(&format!("{command} {old}")).fails(9, &["cannot sort by address"]);
+    }
+    assert_mentions(server.ctl(&format!("map dual {old}")).ok(), &["  ##..\n"]);
+    assert_mentions(server.ctl(&format!("whois 10.0.3.1 {old}")).stderr, &["does not say what the address is"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_older_server_gets_bulk_changes_one_by_one_and_nothing_that_it_would_drop() {
     let server = Server::start("--pool pods=10.0.0.0/16").await;
     let old = proxy(&server, as_before_transactions).await;

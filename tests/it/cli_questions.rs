@@ -41,7 +41,7 @@ fn nanos_ago(days: u32) -> u64 {
 }
 
 /// A server with 40 days of history: `pods` gained two blocks a day, `jobs` lost as many as it gained, and `legacy` was
-/// filled by imports.
+/// filled by two imports.
 async fn with_a_past(churn_a_day: usize) -> Server {
     let mut lines = vec![pool("pods", "10.32.0.0/16"), pool("jobs", "10.33.0.0/16"), pool("legacy", "10.34.0.0/16")];
     let mut revision = 0;
@@ -50,7 +50,7 @@ async fn with_a_past(churn_a_day: usize) -> Server {
             (2, "allocated", "pods", "10.32.0.0/24"),
             (churn_a_day, "allocated", "jobs", "10.33.0.0/24"),
             (churn_a_day, "released", "jobs", "10.33.0.0/24"),
-            (if ago % 10 == 5 { 50 } else { 0 }, "adopted", "legacy", "10.34.0.0/24"),
+            (if ago % 20 == 5 { 50 } else { 0 }, "adopted", "legacy", "10.34.0.0/24"),
         ] {
             for _ in 0..count {
                 revision += 1;
@@ -90,7 +90,7 @@ async fn a_forecast_reads_a_long_history_in_steps_and_is_the_same_after_a_restar
         let forecasts = server.ctl("forecast --days 30 -o json").json()["forecasts"].take();
         Vec::from_iter(forecasts.as_array().unwrap().iter().map(|it| format!("{} {}", it["pool"], it["blocksPerDay"])))
     };
-    assert_eq!(rates(&server), ["\"pods\" 2.0", "\"jobs\" 0.0", "\"legacy\" 0.0"]);
+    assert_eq!(rates(&server), ["\"pods\" 2.0", "\"legacy\" null", "\"jobs\" 0.0"]);
     server.restart().await;
     assert_eq!(rates(&server)[0], "\"pods\" 2.0");
 
@@ -133,6 +133,7 @@ async fn free_finds_room_for_a_subnet_outside_other_subnets_and_never_lists_with
     assert_eq!(vast.ok().lines().count(), 1001);
     assert!(free("--pool site --prefix-length 64 --limit 4097").ends_with("fd00:0:0:fff::/64 fd00:0:0:1000::/64"));
     assert_mentions(server.ctl("free --pool site --prefix-length 8").stderr, &["no /8 is free"]);
+    server.ctl("free --pool lan --within 10.9.0.0/16").fails(2, &["outside the ranges of pool lan"]);
     server.ctl("free").fails(2, &["--pool", "--within"]);
     server.ctl("free --pool typo").fails(3, &["no pool \"typo\""]);
     server.ctl("free --pool lan --prefix-length 64").fails(2, &["longer than an IPv4 address"]);
@@ -149,6 +150,7 @@ async fn whois_says_what_an_unheld_address_is() {
         "release old",
         "pool drain lan 10.0.1.0/24",
         "pool update slice --paused",
+        "pool update site --exclude 10.0.3.16/29 --exclude 10.0.3.24/29 --exclude 10.0.3.40/29",
     ] {
         server.ctl(command).ok();
     }
@@ -161,6 +163,8 @@ async fn whois_says_what_an_unheld_address_is() {
         ("10.0.0.255", "the broadcast address of 10.0.0.0/24 in pool lan"),
         ("10.0.1.7", "the draining range 10.0.1.0/24 in pool lan"),
         ("10.0.0.0/20", "its addresses differ in pool site"),
+        ("10.0.3.16/28", "excluded in pool site, by 10.0.3.16/28"),
+        ("10.0.3.32/28", "its addresses differ"),
         ("fd00::1", "in no pool"),
     ] {
         assert_mentions(server.ctl(&format!("whois {address}")).ok(), &["nobody holds", what]);
@@ -169,6 +173,71 @@ async fn whois_says_what_an_unheld_address_is() {
     assert_eq!((&reply["allocations"], &reply["unheld"]["state"]), (&json!([]), &json!("ADDRESS_STATE_GATEWAY")));
     assert_eq!(server.ctl("whois 10.0.0.1 --at 0s -o json").json().get("unheld"), None);
     assert_mentions(server.ctl("map slice --within 10.0.0.0/26").ok(), &[&format!("  xx{}\n", ".".repeat(62))]);
+}
+
+#[tokio::test]
+async fn a_gateway_outside_its_pool_is_warned_of_and_named_until_it_goes() {
+    let server = Server::start("--pool corp=10.0.0.0/8").await;
+    let created = server.ctl("pool create lan 10.1.0.0/25 --parent corp --kind addresses --gateway 10.1.0.254");
+    assert_mentions(created.stderr, &["warning: gateway 10.1.0.254 is outside", "exclude it"]);
+    let whois = || server.ctl("whois 10.1.0.254").ok();
+    assert_mentions(whois(), &["it is the gateway of pool lan, and it is free in pool corp", "it can be granted"]);
+    assert_mentions(server.ctl("free --pool corp --within 10.1.0.254/32").ok(), &["10.1.0.254/32"]);
+    server.ctl("pool update corp --exclude 10.1.0.254").ok();
+    assert_mentions(whois(), &["it is the gateway of pool lan, and it is excluded in pool corp"]);
+    server.ctl("pool delete lan").ok();
+    assert!(!whois().contains("gateway"));
+}
+
+#[tokio::test]
+async fn pool_list_keeps_names_and_ranges_whole_in_a_pipe() {
+    let server = Server::start("").await;
+    let ctl = |line: &str| server.ctl(&format!("{line} --space production")).ok();
+    let (site, vlan) = ("emea-amsterdam-dc1-prod", "emea-amsterdam-dc1-prod-storage-vlan10");
+    ctl(&format!("pool create {site} 2001:db8:1234:5600::/56"));
+    for n in [1, 2] {
+        ctl(&format!("pool create {vlan}{n} 2001:db8:1234:560{n}::/64 --parent {site} --kind addresses"));
+    }
+    let table = ctl("pool list");
+    assert!(table.starts_with("NAME") && table.lines().all(|line| line.len() <= 80), "{table}");
+    assert_mentions(
+        table,
+        &[&format!("{vlan}1  2001:db8:1234:5601::/64"), &format!("{vlan}2  2001:db8:1234:5602::/64")],
+    );
+
+    let long = "n".repeat(70);
+    ctl(&format!("pool create {long} 10.0.0.0/16 fd00::/48"));
+    assert_eq!(ctl("pool list"), format!("NAME\n{site}\n{vlan}1\n{vlan}2\n{long}\n"));
+}
+
+#[tokio::test]
+async fn adjacent_subnets_are_not_written_as_a_slice() {
+    let server = Server::start("--pool corp=10.0.0.0/8").await;
+    let created = server.ctl("pool create lan 10.2.0.0/24 10.2.1.0/24 --parent corp --kind addresses").ok();
+    assert_mentions(created, &["10.2.0.0/24,10.2.1.0/24"]);
+    assert_mentions(server.ctl("pool list").ok(), &["10.2.0.0/24 +1"]);
+}
+
+#[tokio::test]
+async fn a_lookup_of_the_past_keeps_its_holders_from_page_to_page_and_across_a_restart() {
+    let mut server = Server::start("").await;
+    let owners = ["a", "b", "c", "d", "e"];
+    for (n, owner) in owners.iter().enumerate() {
+        server.ctl(&format!("adopt {owner} 10.0.0.{n}")).ok();
+    }
+    let (address, time) = ("10.0.0.0/8".into(), Some(SystemTime::now().into()));
+    let mut request = proto::LookupRequest { address, time, page_size: 1, ..Default::default() };
+    for (owner, change) in owners.iter().zip(["release b", "release c", "adopt cc 10.0.0.9", "release e", "release a"])
+    {
+        server.ctl(change).ok();
+        if *owner == "d" {
+            server.restart().await;
+        }
+        let page = server.raw().lookup(request.clone()).await.unwrap().into_inner();
+        assert_eq!(Vec::from_iter(page.allocations.iter().map(|held| &*held.owner)), [*owner]);
+        request.page_token = page.next_page_token;
+    }
+    assert_eq!(request.page_token, "");
 }
 
 #[tokio::test]
@@ -230,7 +299,8 @@ async fn a_long_list_is_printed_whole_and_a_narrow_question_fetches_one_page() {
 
     let table = server.ctl("list").ok();
     assert_eq!((table.lines().count(), table.matches("OWNER").count()), (COUNT + 1, 1));
-    assert!(table.ends_with("last\n"));
+    assert!(table.starts_with("OWNER") && table.ends_with("last\n"));
+    assert!(server.ctl("list -A").ok().starts_with("SPACE"));
     let text = server.ctl("list --address 10.0.0.0/21 --sort address -o json").ok();
     let list: Value = serde_json::from_str(&text).unwrap();
     assert_eq!(text, format!("{list:#}\n"));

@@ -206,6 +206,10 @@ async fn check_and_the_metric_show_what_expires_within_a_day() {
     server.ctl("check --expires-within 3d").fails(1, &["later", "2 finding"]);
     server.ctl("check --expires-within 0s").ok();
     assert_count(1);
+    server.ctl("pool update pods --paused").ok();
+    assert_count(0);
+    server.ctl("pool resume pods").ok();
+    assert_count(1);
     server.ctl("update soon --no-ttl").ok();
     assert_count(0);
 }

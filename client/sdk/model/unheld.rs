@@ -66,11 +66,13 @@ pub struct Unheld {
     pub cooldown_end: Option<SystemTime>,
     /// As in [`FreeBlock`].
     pub paused: bool,
+    /// A pool that has it as a gateway outside its own ranges. That does not stop `pool` from granting it.
+    pub gateway_of: Option<String>,
 }
 
 impl From<AddressState> for Unheld {
     fn from(state: AddressState) -> Self {
-        let (pool, extent, excluded_by, last_owner, cooldown_end, paused) = Default::default();
-        Self { state, pool, extent, excluded_by, last_owner, cooldown_end, paused }
+        let (pool, extent, excluded_by, last_owner, cooldown_end, paused, gateway_of) = Default::default();
+        Self { state, pool, extent, excluded_by, last_owner, cooldown_end, paused, gateway_of }
     }
 }

@@ -126,19 +126,17 @@ impl Client {
         let (mut query, endpoint) = (query.into(), self.endpoint.clone());
         let request = query.encode();
         // Every server knows these, and a block's pool may come back with its name hidden.
-        let sorts_by_pool = query.filter.pool.take().is_some();
+        query.filter.pool = None;
         query.filter.selector = Default::default();
         pages!(self, list_allocations, request, |it| {
-            let mut list = page(it.allocations, &it.epoch, it.revision)?;
-            list.items.retain(|allocation| query.matches(allocation));
-            // Which of two blocks is in the pool cannot always be told here.
-            let places = list.items.iter().filter(|it| !sorts_by_pool || it.blocks.len() == 1);
-            if query.order == Order::Address && !places.is_sorted_by_key(|it| query.first_block(it)) {
+            if query.order == Order::Address && it.order() != proto::Order::Address {
                 return Err(Error::new(
                     Reason::Unimplemented,
                     format!("{endpoint} cannot sort by address; upgrade it"),
                 ));
             }
+            let mut list = page(it.allocations, &it.epoch, it.revision)?;
+            list.items.retain(|allocation| query.matches(allocation));
             Ok(list)
         })
     }

@@ -123,13 +123,14 @@ impl Encode for Unheld {
     type Message = proto::Unheld;
 
     fn encode(&self) -> Self::Message {
-        let Self { state, pool, extent, excluded_by, last_owner, cooldown_end, paused } = self.clone();
+        let Self { state, pool, extent, excluded_by, last_owner, cooldown_end, paused, gateway_of } = self.clone();
         proto::Unheld {
             state: encode_state(state),
             pool: string(pool),
             extent: string(extent),
             excluded_by: string(excluded_by),
             last_owner: string(last_owner),
+            gateway_of: string(gateway_of),
             cooldown_end_time: cooldown_end.map(Into::into),
             paused,
         }
@@ -151,6 +152,7 @@ impl Decode for proto::Unheld {
             extent: parse_given("extent", &self.extent, extent)?,
             excluded_by: given(&self.excluded_by),
             last_owner: given(&self.last_owner),
+            gateway_of: given(&self.gateway_of),
             cooldown_end: decode_time("cooldown_end_time", self.cooldown_end_time)?,
             paused: self.paused,
         }))

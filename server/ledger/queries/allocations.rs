@@ -35,18 +35,19 @@ pub struct Stretch {
 impl Ledger {
     /// For a list by owner. Where a filter passes too many blocks to sort, its reader goes through the whole space.
     pub fn snapshot_for(&self, filter: &Filter) -> Snapshot {
-        let (mut snapshot, mut budget) = (self.snapshot(filter.space.as_deref()), MOST_BLOCKS);
-        // An allocation can pass these two with different blocks, so each is tried alone.
-        let by_address = filter.address.map(|address| (None, Some(address)));
-        let searches = [by_address, filter.pool.as_deref().map(|pool| (Some(pool), None))];
+        let mut snapshot = self.snapshot(filter.space.as_deref());
+        // An allocation can pass these two with different blocks, so each is tried alone, with one budget for all spaces.
+        let by_address = filter.address.map(|address| (None, Some(address), MOST_BLOCKS));
+        let mut searches = [by_address, filter.pool.as_deref().map(|pool| (Some(pool), None, MOST_BLOCKS))];
         for (name, space) in self.spaces_named(filter.space.as_deref()) {
-            let mut search = |&(pool, address)| {
+            let search = |&mut (pool, address, ref mut budget): &mut (Option<&str>, Option<Cidr>, usize)| {
                 // Counting reads only the index, and so is far quicker than taking the owners.
-                budget = budget.checked_sub(blocks(space, pool, address, None).take(budget + 1).count())?;
-                Some(blocks(space, pool, address, None).map(|(_, owner)| owner.clone()).collect())
+                let left = budget.checked_sub(blocks(space, pool, address, None).take(*budget + 1).count());
+                *budget = left.unwrap_or_default();
+                left.map(|_| blocks(space, pool, address, None).map(|(_, owner)| owner.clone()).collect())
             };
             let exact = filter.owner.as_deref().map(|owner| vec![owner.into()]);
-            if let Some(owners) = exact.or_else(|| searches.iter().flatten().find_map(&mut search)) {
+            if let Some(owners) = exact.or_else(|| searches.iter_mut().flatten().find_map(search)) {
                 snapshot.narrow(name, owners);
             }
         }

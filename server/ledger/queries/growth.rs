@@ -14,8 +14,10 @@ pub const MOST_DAYS: u32 = 90;
 /// A whole week, so that every weekday is in it.
 const LEAST_DAYS: u32 = 7;
 const LEAST_DAYS_OF_GROWTH: usize = 3;
-/// A caller that adopts or changes pools more often than this in one minute is importing what was there before.
+/// A caller that adopts in one pool, or changes its children, more often than this in one minute makes a burst. That is
+/// an import of what was there before, unless bursts keep coming.
 const MOST_RECORDED_IN_A_MINUTE: usize = 10;
+const LEAST_DAYS_OF_BURSTS: usize = 3;
 /// A day that changes more than this many times the median is a one-off, unless such days keep coming.
 const ONE_OFF_FACTOR: f64 = 10.0;
 const MOST_ONE_OFFS: usize = 2;
@@ -34,16 +36,23 @@ pub struct Growth {
     pools: HashMap<PoolKey, Record>,
     /// The minute of the latest event.
     minute: u64,
-    /// By caller, the events of that minute that may yet turn out to be an import. Noting stops one past the limit.
-    recorded: HashMap<String, Vec<Vec<Step>>>,
+    /// By caller and pool, the events of that minute that may yet turn out to be a burst.
+    recorded: HashMap<(String, PoolKey), Recorded>,
     pruned_on: Day,
+}
+
+#[derive(Default)]
+struct Recorded {
+    events: usize,
+    addresses: BTreeMap<Family, f64>,
 }
 
 #[derive(Default)]
 struct Record {
     created_on: Day,
-    /// In addresses.
+    /// In addresses, without the bursts.
     net: BTreeMap<(Family, Day), f64>,
+    bursts: BTreeMap<(Family, Day), f64>,
 }
 
 /// The time that a forecast may draw on.
@@ -89,8 +98,12 @@ impl Growth {
                 self.add(day(event.time), steps)
             }
             _ => {
-                let recorded = self.recorded.entry(event.caller.clone()).or_default();
-                recorded.extend((recorded.len() <= MOST_RECORDED_IN_A_MINUTE).then_some(steps));
+                let mut seen = BTreeSet::new();
+                for (pool, family, addresses) in steps {
+                    let recorded = self.recorded.entry((event.caller.clone(), pool.clone())).or_default();
+                    recorded.events += usize::from(seen.insert(pool));
+                    *recorded.addresses.entry(family).or_default() += addresses;
+                }
             }
         }
     }
@@ -99,9 +112,12 @@ impl Growth {
     pub fn advance(&mut self, now: SystemTime) {
         let minute = seconds(now) / 60;
         if minute != self.minute {
-            let recorded = std::mem::take(&mut self.recorded).into_values();
-            for steps in recorded.filter(|events| events.len() <= MOST_RECORDED_IN_A_MINUTE).flatten() {
-                self.add(self.minute * 60 / DAY_SECONDS, steps);
+            for ((_, pool), Recorded { events, addresses }) in std::mem::take(&mut self.recorded) {
+                let record = self.pools.entry(pool).or_default();
+                let days = if events > MOST_RECORDED_IN_A_MINUTE { &mut record.bursts } else { &mut record.net };
+                for (family, addresses) in addresses {
+                    *days.entry((family, self.minute * 60 / DAY_SECONDS)).or_default() += addresses;
+                }
             }
             self.minute = minute;
         }
@@ -111,7 +127,8 @@ impl Growth {
     pub fn prune(&mut self, now: SystemTime) {
         if std::mem::replace(&mut self.pruned_on, day(now)) != day(now) {
             let oldest = day(now).saturating_sub(MOST_DAYS.into());
-            self.pools.values_mut().for_each(|record| record.net.retain(|&(_, day), _| day >= oldest));
+            let all = self.pools.values_mut().flat_map(|record| [&mut record.net, &mut record.bursts]);
+            all.for_each(|days| days.retain(|&(_, day), _| day >= oldest));
         }
     }
 
@@ -125,9 +142,15 @@ impl Growth {
         let quiet = Record::default();
         let record = self.pools.get(&(spec.space.clone(), spec.name.clone())).unwrap_or(&quiet);
         let block = size(usage.family, usage.prefix_length);
-        let net = |day| record.net.get(&(usage.family, day)).map_or(0.0, |addresses| addresses / block);
-        let daily = Vec::from_iter(period.days_after(record.created_on).map(net));
-        let rate = rate(&daily);
+        let [daily, bursts] = [&record.net, &record.bursts].map(|days| {
+            let blocks = |day| days.get(&(usage.family, day)).map_or(0.0, |addresses| addresses / block);
+            Vec::from_iter(period.days_after(record.created_on).map(blocks))
+        });
+        let all = Vec::from_iter(daily.iter().zip(&bursts).map(|(net, burst)| net + burst));
+        let bursts_recur = bursts.iter().filter(|&&burst| burst != 0.0).count() >= LEAST_DAYS_OF_BURSTS;
+        // A pool that grew only by what is left out cannot be said not to grow.
+        let rate = rate(if bursts_recur { &all } else { &daily });
+        let rate = rate.filter(|&rate| rate > 0.0 || all.iter().sum::<f64>() <= 0.0);
         let outlook = match rate {
             _ if usage.fullness().is_none() => Outlook::Closed,
             _ if usage.free == Count::default() => Outlook::Full,

@@ -234,6 +234,43 @@ fn every_page_of_a_list_shows_the_first_revision_while_the_plan_changes() {
     assert!(lengths.iter().all(|&length| length > 200), "the lists were too short to tell: {lengths:?}");
 }
 
+#[test]
+fn a_search_that_overflows_in_one_space_is_not_tried_in_the_next() {
+    let (mut ledger, call) =
+        (Ledger::new(Facts::default()), Call { now: SystemTime::UNIX_EPOCH, caller: String::new() });
+    for (space, count) in [("a", 2), ("b", 4), ("c", 1)] {
+        for host in 0..count {
+            let request = AdoptRequest::new(format!("o{host}"), [Cidr::from_bits(Family::Ipv4, 256 + host, 32)]);
+            ledger.adopt(&call, &request.space(space)).unwrap();
+        }
+    }
+    let mut filter = Filter::all_spaces();
+    filter.address = "0.0.1.0/24".parse().ok();
+    let snapshot = ledger.snapshot_for(&filter);
+    assert_eq!(snapshot.narrowed_spaces(), ["a"]);
+    assert_eq!(snapshot.matching(&filter, &OwnerKey::default()).count(), 7);
+}
+
+#[test]
+fn the_count_of_cooling_blocks_follows_the_pools() {
+    let mut counted = 0;
+    for seed in 0..100 {
+        let mut plan = Plan::new(seed);
+        for _ in 0..60 {
+            plan.change();
+            let facts = plan.ledger.backup();
+            for name in facts.pools.iter().map(|pool| &*pool.spec.name) {
+                let is_own = |cidr| plan.ledger.pools_around("default", cidr).first() == Some(&name);
+                let expected = facts.cooling().filter(|block| is_own(block.cidr)).count() as u64;
+                let usage = plan.ledger.get_pool("default", name).unwrap().usage;
+                assert_eq!(usage.iter().map(|usage| usage.cooling).sum::<u64>(), expected, "seed {seed}: {name}");
+                counted += expected;
+            }
+        }
+    }
+    assert!(counted > 500, "too few blocks cooled down to tell: {counted}");
+}
+
 const TODAY: u32 = 1000;
 
 fn noon(day: u32) -> SystemTime {
@@ -277,6 +314,16 @@ impl Story {
         self.with(days_ago, count, EventKind::Allocated, None)
     }
 
+    /// Moves the events so far to another pool.
+    fn elsewhere(mut self) -> Self {
+        for event in &mut self.0 {
+            let mut held = Allocation::clone(event.allocation.as_ref().unwrap().subject());
+            held.blocks[0].pool = Some("other".into());
+            event.allocation = Some(Change::Created(held.into()));
+        }
+        self
+    }
+
     fn created(mut self, ago: u32) -> Self {
         let mut event = Event::new(Revision::default(), noon(TODAY - ago), String::new(), EventKind::PoolCreated);
         event.pool = Some(Change::Created(Arc::new(Pool::new(PoolSpec::new("pods", []), Revision::default()))));
@@ -308,8 +355,17 @@ fn growth_is_what_keeps_happening() {
         ("shrinking", new().with(0..40, 1, Released, None), Some(-1.0)),
         ("hosts that are recorded as they come", new().with(0..40, 10, Adopted, None), Some(10.0)),
         ("children", new().with([3, 6, 9, 12, 15], 1, PoolCreated, None), Some(1.0)),
-        ("an import over many days", steady().with(3..9, 11, Adopted, None), Some(2.0)),
-        ("an imported plan", new().with(3..9, 11, PoolCreated, None), Some(0.0)),
+        ("an import over two days", steady().with(3..5, 11, Adopted, None), Some(2.0)),
+        ("an imported plan", new().with(3..5, 11, PoolCreated, None), None),
+        ("bursts on three days", new().with(3..6, 20, Adopted, None), Some(3.0)),
+        ("daily bursts", new().with(0..40, 12, Adopted, None).with(0..40, 2, Released, None), Some(10.0)),
+        ("an import into a shrinking pool", new().with([5], 50, Adopted, None).with(0..40, 2, Released, None), None),
+        ("a migration into a shrinking pool", new().granted([5], 300).with(0..40, 2, Released, None), None),
+        (
+            "carves beside imports elsewhere",
+            new().with(0..40, 50, Adopted, None).elsewhere().with(0..40, 1, PoolCreated, None),
+            Some(4.0),
+        ),
         ("an import that was undone", steady().with([9], 500, Adopted, None).with([8], 500, Released, None), Some(2.0)),
         ("a migration", steady().granted([5], 300), Some(2.0)),
         ("large steps that keep coming", steady().granted([1, 8, 15], 100), Some(17.0)),

@@ -137,7 +137,7 @@ impl Space {
     /// The next allocation to release because its time has come.
     pub fn take_expired(&mut self, now: SystemTime) -> Option<Arc<Allocation>> {
         while self.next_expiry()? <= now {
-            let (_, owner) = self.expiries.pop_first()?;
+            let (_, owner) = self.expiries.remove_min()?;
             if let Some(expired) = self.allocations.get(&owner).filter(|held| !self.is_paused(held)) {
                 return Some(expired.clone());
             }
@@ -182,6 +182,7 @@ impl Space {
     fn set_cooling(&mut self, cidr: Cidr, after: Option<CoolingEntry>) -> Option<CoolingEntry> {
         let is_set = after.is_some();
         let before = self.cooling.replace(cidr, after);
+        self.count_cooling(cidr, i64::from(is_set) - i64::from(before.is_some()));
         if let Some(undo_log) = self.undo_log.as_mut().filter(|_| is_set || before.is_some()) {
             undo_log.push(Undo::Cooling(cidr, before.clone()));
         }

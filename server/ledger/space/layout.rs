@@ -11,7 +11,7 @@ use cidrd::{Cidr, Pool, PoolSpec, Span};
 use super::Space;
 use crate::ledger::{
     free_space::FreeSpace,
-    pool_rules::{draining_ranges, ranges_of},
+    pool_rules::{covers, draining_ranges, ranges_of},
     pool_state::{PoolState, clipped},
     walk,
 };
@@ -34,13 +34,19 @@ impl Space {
     /// The one place that changes `pools`, so that the indexes follow.
     pub(super) fn swap_pool(&mut self, name: &str, after: Option<Arc<Pool>>) -> Option<Arc<Pool>> {
         let before = self.pool(name).map(|state| state.pool.clone());
-        before.iter().flat_map(|pool| &pool.spec.ranges).for_each(|&range| self.ranges.remove(range, name.to_owned()));
+        let specs = [&before, &after].map(|pool| pool.as_ref().map(|pool| &pool.spec));
+        let [old, new] = specs.map(|spec| BTreeSet::from_iter(ranges_of(spec)));
+        // The new ones first, so that a range which grows passes over the cooling blocks that it had.
+        new.difference(&old).for_each(|&&range| self.add_range(range, name));
+        old.difference(&new).for_each(|&&range| self.remove_range(range, name));
+        let [old, new] = specs.map(|spec| spec.map(outside_gateways).unwrap_or_default());
+        old.into_iter().for_each(|gateway| self.outside_gateways.remove(gateway, name.to_owned()));
+        new.into_iter().for_each(|gateway| self.outside_gateways.insert(gateway, name.to_owned()));
         self.auto_selected.remove(name);
         let Some(pool) = after else {
             self.pools.remove(name);
             return before;
         };
-        pool.spec.ranges.iter().for_each(|&range| self.ranges.insert(range, name.to_owned()));
         self.auto_selected.extend(pool.spec.auto_select.then(|| name.to_owned()));
         self.pools.entry(name.to_owned()).or_default().set_pool(pool);
         before
@@ -124,6 +130,10 @@ fn ancestors<'a>(
     find: impl Fn(&str) -> Option<&'a PoolSpec> + Copy,
 ) -> impl Iterator<Item = &'a PoolSpec> {
     iter::successors(spec.parent.as_deref().and_then(find), move |spec| find(spec.parent.as_ref()?))
+}
+
+fn outside_gateways(spec: &PoolSpec) -> Vec<Cidr> {
+    spec.gateways.iter().map(|&gateway| Cidr::from(gateway)).filter(|&gateway| !covers(spec, gateway)).collect()
 }
 
 fn exclusions(spec: &PoolSpec) -> BTreeSet<Span> {

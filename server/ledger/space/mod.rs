@@ -1,6 +1,7 @@
 //! One routing domain: its facts, what is derived from them, and the questions that they answer.
 
 mod changes;
+mod cooling_counts;
 mod layout;
 #[cfg(test)]
 mod state;
@@ -21,13 +22,20 @@ use super::{cooling::Cooling, pool_state::PoolState, walk};
 /// By owner. A clone is a snapshot, and costs nothing until one side changes.
 pub type Allocations = imbl::OrdMap<Arc<str>, Arc<Allocation>>;
 
+/// Owners by the time at which they expire. A clone is a snapshot too.
+pub type Expiries = imbl::OrdSet<(SystemTime, Arc<str>)>;
+
 #[derive(Default)]
 pub struct Space {
     pools: BTreeMap<String, PoolState>,
     allocations: Allocations,
     cooling: Cooling,
+    /// By the smallest range around each block.
+    cooling_counts: BTreeMap<Cidr, u64>,
     /// Every pool's ranges, with its name.
     ranges: CidrIndex<String>,
+    /// The gateways that lie outside their pool, with its name.
+    outside_gateways: CidrIndex<String>,
     /// The pools that may be chosen for a request that names none.
     auto_selected: BTreeSet<String>,
     /// Every allocation's blocks, with its owner.
@@ -35,7 +43,7 @@ pub struct Space {
     /// By pool, or `None` for the blocks in no pool.
     counts: HashMap<(Option<String>, Family), BlockCounts>,
     /// The owners that expire, soonest first. One that came due in a paused pool is left out until it is stored again.
-    expiries: BTreeSet<(SystemTime, Arc<str>)>,
+    expiries: Expiries,
     /// Kept during a transaction.
     undo_log: Option<Vec<Undo>>,
 }
@@ -86,12 +94,16 @@ impl Space {
     }
 
     pub fn next_expiry(&self) -> Option<SystemTime> {
-        self.expiries.first().map(|&(time, _)| time)
+        self.expiries.get_min().map(|&(time, _)| time)
     }
 
-    pub fn expiring_before(&self, time: SystemTime) -> usize {
-        let due = self.expiries.range(..(time, "".into())).filter_map(|(_, owner)| self.allocations.get(owner));
-        due.filter(|held| !self.is_paused(held)).count()
+    pub fn expiries(&self) -> &Expiries {
+        &self.expiries
+    }
+
+    /// The first pool, by name, that has `address` as a gateway outside its own ranges.
+    pub fn pool_with_outside_gateway(&self, address: Cidr) -> Option<&String> {
+        self.outside_gateways.containing(address).next().map(|(_, name)| name)
     }
 
     /// Whether one of its blocks is in a paused pool.
@@ -172,7 +184,7 @@ impl Space {
             let count = self.counts.get(&(Some(spec.name.clone()), usage.family)).copied().unwrap_or_default();
             (usage.held, usage.conflicts) = (count.held, count.conflicts);
             let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
-            usage.cooling = ranges.map(|&range| self.own(self.cooling.index(), &spec.name, range).len() as u64).sum();
+            usage.cooling = ranges.map(|&range| self.cooling_in(&spec.name, range)).sum();
         }
         pool
     }

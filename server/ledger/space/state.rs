@@ -7,7 +7,19 @@ use super::Space;
 impl Space {
     pub fn state(&self) -> impl PartialEq + Debug + use<> {
         // Every field by name, so that a new one is not forgotten.
-        let Self { pools, allocations, cooling, ranges, auto_selected, held, counts, expiries, undo_log } = self;
+        let Self {
+            pools,
+            allocations,
+            cooling,
+            cooling_counts,
+            ranges,
+            outside_gateways,
+            auto_selected,
+            held,
+            counts,
+            expiries,
+            undo_log,
+        } = self;
         assert!(undo_log.is_none(), "an undo log outlived its transaction");
         let pools = pools.values().map(|it| {
             let layers = [&it.usable, &it.undelegated, &it.grantable, &it.free].map(Clone::clone);
@@ -22,7 +34,7 @@ impl Space {
             Vec::from_iter(pools),
             allocations.clone(),
             (blocks, by_address, cooling.first_to_end()),
-            format!("{ranges:?} {auto_selected:?} {held:?}"),
+            format!("{cooling_counts:?} {ranges:?} {outside_gateways:?} {auto_selected:?} {held:?}"),
             BTreeMap::from_iter(counts),
             Vec::from_iter(expiries),
         )

@@ -23,7 +23,10 @@ use cidrd::{Event, Revision};
 use prost::Message;
 use tokio::sync::watch;
 
-pub use self::view::{View, split_events};
+pub use self::{
+    archive::start_revision,
+    view::{View, split_events},
+};
 use self::{
     archive::{BATCH_BYTES, BATCH_EVENTS, batches, cost, pool_of},
     record::{Floor, Gap, PoolHistory, Trimmed},
