@@ -26,6 +26,8 @@ pub enum Failure {
     Input(Vec<String>),
     NotFound(String),
     Conflict(String),
+    /// It can be done later, or in another way.
+    Refused(String),
     Declined,
     Io(String),
     /// The reader has seen enough, which is no error.
@@ -60,7 +62,9 @@ impl Failure {
                 let more = problems.len().checked_sub(SHOWN).filter(|&more| more > 0);
                 problems.iter().take(SHOWN).cloned().chain(more.map(|more| format!("and {more} more"))).collect()
             }
-            Self::NotFound(message) | Self::Conflict(message) | Self::Io(message) => vec![message.clone()],
+            Self::NotFound(message) | Self::Conflict(message) | Self::Refused(message) | Self::Io(message) => {
+                vec![message.clone()]
+            }
             Self::Declined => vec!["nothing was released; answer y, or give --yes".into()],
             Self::ClosedPipe => Vec::new(),
         }
@@ -74,7 +78,7 @@ impl Failure {
             Self::Input(_) => 2,
             Self::NotFound(_) => 3,
             Self::Conflict(_) => 4,
-            Self::Declined => 6,
+            Self::Refused(_) | Self::Declined => 6,
             Self::Io(_) | Self::Unsupported(_) => 9,
             Self::Server(error) | Self::At(_, error) if error.is_unavailable() => 7,
             Self::Server(error) | Self::At(_, error) => match error.reason() {

@@ -288,3 +288,33 @@ async fn an_address_that_a_slice_excluded_is_granted_once_the_exclusion_goes() {
     let server = server_after("", &commands).await;
     assert_mentions(server.ctl("free --pool slice").ok(), &["10.0.0.4/30"]);
 }
+
+#[tokio::test]
+async fn a_slice_shrinks_grows_and_drains_by_any_first_and_last() {
+    let setup = [
+        "pool create lan 10.0.0.0/24 --kind addresses",
+        "pool create web 10.0.0.100-10.0.0.139 --parent lan",
+        "adopt host 10.0.0.129",
+    ];
+    let server = server_after("", &setup).await;
+    for (command, ranges) in [
+        ("update web --remove-range 10.0.0.130-10.0.0.139", "10.0.0.100-10.0.0.129  "),
+        ("update web --add-range 10.0.0.120-10.0.0.149", "10.0.0.100-10.0.0.149  "),
+        ("drain web 10.0.0.141-10.0.0.149", "10.0.0.100-10.0.0.140,10.0.0.141-10.0.0.149 (draining)"),
+        ("update web --remove-range 10.0.0.147-10.0.0.149", "10.0.0.141-10.0.0.146 (draining)"),
+        ("reopen web 10.0.0.141-10.0.0.142", "10.0.0.100-10.0.0.142,10.0.0.143-10.0.0.146 (draining)"),
+        ("reopen web 10.0.0.143-10.0.0.146", "10.0.0.100-10.0.0.146  "),
+    ] {
+        assert_mentions(server.ctl(&format!("pool {command}")).ok(), &[ranges]);
+    }
+    assert_mentions(server.ctl("plan").ok(), &["10.0.0.100-10.0.0.146"]);
+    server.ctl("pool update web --remove-range 10.0.0.140-10.0.0.150").fails(3, &["10.0.0.140-10.0.0.150", "wholly"]);
+    server.ctl("pool update web --remove-range 10.0.0.125-10.0.0.146").fails(6, &["\"host\" holds"]);
+    for command in ["update lan --remove-range", "drain lan"] {
+        server.ctl(&format!("pool {command} 10.0.0.200-10.0.0.255")).fails(2, &["FIRST-LAST"]);
+    }
+
+    server.ctl("adopt planned 10.0.0.16/28").ok();
+    server.ctl("pool create db --from-reservation planned").ok();
+    assert_mentions(server.ctl("allocate db-1 --pool db").ok(), &["10.0.0.16/32"]);
+}

@@ -1,5 +1,7 @@
 //! All that makes the server match the file.
 
+use cidrd::OUT_OF_SCOPE;
+
 use super::{comparison::Comparison, mark, pools, reservations};
 use crate::failure::Failure;
 
@@ -31,6 +33,23 @@ impl<'a> Changes<'a> {
         }
         if !options.prune && declared.pools.is_empty() && declared.reservations.is_empty() {
             warnings.push("the file declares no pools".into());
+        }
+        for (key @ (_, name), pool) in &declared.pools {
+            let current = pools.get(key).map(|pool| &pool.spec);
+            if let Some(parent) = pool.value.parent.as_ref().filter(|&parent| parent != OUT_OF_SCOPE)
+                && current.is_some_and(|current| current.parent.as_deref() == Some(OUT_OF_SCOPE))
+                && !self.comparison.knows_pool(&key.0, parent)
+            {
+                warnings.push(format!(
+                    "pool {name} keeps its parent, which is outside your scope, so `parent: {parent}` is not checked"
+                ));
+            }
+        }
+        for step in self.pools.iter().filter(|_| options.paused) {
+            let is_paused = step.action.sent().or(pools.get(step.key).map(|it| &it.spec)).is_some_and(|it| it.paused);
+            if is_paused && declared.pools.get(step.key).is_some_and(|pool| pool.value.paused == Some(false)) {
+                warnings.push(format!("pool {} is paused, since --paused overrides `paused: false`", step.key.1));
+            }
         }
         for step in self.reservations.iter().filter(|step| matches!(step.action, reservations::Action::InUse)) {
             warnings

@@ -5,10 +5,11 @@ use std::{
     path::Path,
 };
 
-use cidrd::{Allocation, Filter, Pool};
+use cidrd::{Allocation, Cidr, Filter, Pool};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
+    cooling,
     declared::{Declared, Key, key},
     mark::{self, Marks},
 };
@@ -28,6 +29,9 @@ pub struct Options {
     /// Count all that the file names as made by it, so that it can prune it later
     #[arg(long)]
     pub claim: bool,
+    /// Pause the pools that are new or gain addresses, and resume none, as a restore needs
+    #[arg(long)]
+    pub paused: bool,
 }
 
 pub struct Comparison {
@@ -37,6 +41,8 @@ pub struct Comparison {
     pub pools: BTreeMap<Key, Pool>,
     /// What the file's owners hold. With `--prune`, also every other reservation.
     pub allocations: BTreeMap<Key, Allocation>,
+    /// The reservations that would end a cooldown, each with the reason to refuse it.
+    pub cooling: BTreeMap<Key, String>,
 }
 
 impl Comparison {
@@ -60,7 +66,23 @@ impl Comparison {
         let named: Vec<_> = calls.buffered(AT_ONCE).try_collect().await?;
         let others = if options.prune { reservations(session, None).await? } else { Vec::new() };
         let allocations = named.into_iter().flatten().chain(others).map(|held| (key(&held.space, &held.owner), held));
-        Ok(Self { allocations: allocations.collect(), declared, marks, options, pools })
+        let mut comparison =
+            Self { allocations: allocations.collect(), cooling: BTreeMap::new(), declared, marks, options, pools };
+        comparison.cooling = cooling::refusals(session, &comparison).await?;
+        Ok(comparison)
+    }
+
+    /// The blocks of the file's reservations that their owners do not hold yet.
+    pub fn new_blocks(&self) -> impl Iterator<Item = (&Key, Cidr)> {
+        let blocks = self.declared.reservations.iter();
+        let blocks = blocks.flat_map(|(key, entry)| entry.value.blocks.iter().map(move |&block| (key, block)));
+        blocks.filter(|&(key, block)| self.allocations.get(key).is_none_or(|held| held.cidrs().all(|it| it != block)))
+    }
+
+    /// Whether the file or the server shows the caller a pool of this name.
+    pub fn knows_pool(&self, space: &str, name: &str) -> bool {
+        let key = key(space, name);
+        self.declared.pools.contains_key(&key) || self.pools.contains_key(&key)
     }
 
     /// The mark for something that exists with this one. Naming it does not make it this file's.

@@ -8,6 +8,7 @@ use std::{
 };
 
 use cidrd::{
+    Cidr,
     pool_document::PoolDocument,
     wire::{decode_space, excerpt, given},
 };
@@ -66,7 +67,9 @@ impl Declared {
                 Err(problem) => declared.problems.push(format!("{file}{problem}")),
             }
         }
-        declared.check_siblings();
+        // The server would refuse these too, but one at a time and without their lines.
+        let overlaps = declared.overlapping_siblings(|_, pool| &pool.ranges);
+        declared.problems.extend(overlaps);
         if !declared.problems.is_empty() {
             Err(Failure::Input(declared.problems))
         } else if !declared.has_list {
@@ -118,11 +121,12 @@ impl Declared {
         }
     }
 
-    /// The server would refuse these too, but one at a time and without their lines.
-    fn check_siblings(&mut self) {
-        let mut ranges = Vec::new();
-        for ((space, name), pool) in &self.pools {
-            ranges.extend(pool.value.ranges.iter().map(|&range| ((space, &pool.value.parent), range, name, pool)));
+    /// A problem for each range that lies in one of a sibling's.
+    pub fn overlapping_siblings<'a>(&'a self, ranges_of: impl Fn(&Key, &'a PoolDocument) -> &'a [Cidr]) -> Vec<String> {
+        let (mut ranges, mut problems) = (Vec::new(), Vec::new());
+        for (key @ (space, name), pool) in &self.pools {
+            let own = ranges_of(key, &pool.value).iter();
+            ranges.extend(own.map(|&range| ((space, &pool.value.parent), range, name, pool)));
         }
         ranges.sort_by_key(|&(parent, range, _, pool)| (parent, range, pool.position));
         for siblings in ranges.chunk_by(|a, b| a.0 == b.0) {
@@ -131,10 +135,11 @@ impl Declared {
                 if !outer.1.contains(*range) {
                     outer = inner;
                 } else if outer.2 != *name {
-                    self.problems.push(format!("{}: {range} of pool {name} overlaps pool {}", pool.place, outer.2));
+                    problems.push(format!("{}: {range} of pool {name} overlaps pool {}", pool.place, outer.2));
                 }
             }
         }
+        problems
     }
 }
 

@@ -5,8 +5,10 @@
 
 mod changes;
 mod comparison;
+mod cooling;
 mod declared;
 mod file;
+mod guards;
 mod mark;
 mod plan;
 mod pools;
@@ -85,6 +87,7 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
 async fn apply(session: &Session, ApplyFlags { file, options }: ApplyFlags) -> Result<(), Failure> {
     let comparison = Comparison::read(session, &file, options).await?;
     let changes = changes(&comparison)?;
+    guards::check(session, &changes).await?;
     let saved = transaction::run(session, &changes).await?;
     session.note_dry_run();
     Report::new(&changes, &saved).show(session, true)

@@ -101,9 +101,7 @@ fn pool(action: &pools::Action, saved: Option<&PoolSpec>) -> (Action, Vec<String
         }
         pools::Action::Update(before, request) => {
             let after = saved.unwrap_or(&request.spec);
-            let mut lines =
-                Vec::from_iter(change("parent", string(before.parent.as_ref()), string(after.parent.as_ref())));
-            lines.extend(tables::differences(&unmarked(before), &unmarked(after)));
+            let mut lines = tables::differences(&unmarked(before), &unmarked(after));
             lines.extend(change("made by", made_by(&before.labels), made_by(&after.labels)));
             (Action::Updated, lines)
         }

@@ -32,6 +32,9 @@ pub fn declared(comparison: &Comparison) -> Vec<Step<'_>> {
 
 fn action<'a>(comparison: &'a Comparison, key: &Key, reservation: &Reservation) -> Action<'a> {
     let Reservation { blocks, labels, description, .. } = reservation;
+    if let Some(reason) = comparison.cooling.get(key) {
+        return Action::Refuse(reason.clone());
+    }
     let held = comparison.allocations.get(key);
     let mut wanted = AdoptRequest::new(&key.1, blocks.iter().copied()).space(&key.0);
     (wanted.labels, wanted.description) = (labels.iter().collect(), description.clone());

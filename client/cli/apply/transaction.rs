@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cidrd::{Allocation, ApplyPoolsRequest, Error, Operation, Outcome, Reason, SavedPool, UpdateAllocationRequest};
+use cidrd::{
+    Allocation, ApplyPoolsRequest, Block, Error, Family, Operation, Outcome, Reason, SavedPool, UpdateAllocationRequest,
+};
 
 use super::{
     changes::Changes,
@@ -30,14 +32,28 @@ pub async fn run(session: &Session, changes: &Changes<'_>) -> Result<BTreeMap<Ke
             }
             Outcome::Adopt(adopted) => {
                 let Allocation { owner, blocks, .. } = adopted.allocation;
-                for block in blocks.iter().filter(|block| block.pool.is_none()) {
-                    note(format_args!("warning: reservation {owner}: {} is in no pool", block.cidr));
+                for (cidr, doubt) in blocks.iter().filter_map(|block| Some((block.cidr, doubt(block)?))) {
+                    note(format_args!("warning: reservation {owner}: {cidr} {doubt}"));
                 }
             }
             _ => {}
         }
     }
     Ok(saved)
+}
+
+/// Why a reserved block may be a mistake.
+fn doubt(block: &Block) -> Option<String> {
+    let Some(subnet) = block.subnet else { return block.pool.is_none().then(|| "is in no pool".into()) };
+    let has_edges = subnet.prefix_length() < subnet.family().width() - 1;
+    let special = [
+        ("gateway", block.gateway),
+        ("network address", has_edges.then(|| subnet.address())),
+        ("broadcast address", (has_edges && subnet.family() == Family::Ipv4).then(|| subnet.last_address())),
+    ];
+    let (what, _) =
+        special.into_iter().find(|(_, address)| address.is_some_and(|it| block.cidr.contains(it.into())))?;
+    Some(format!("{} the {what} of {subnet}", if block.cidr.is_single_address() { "is" } else { "contains" }))
 }
 
 /// First the pools, then the reservations in them, and last the carves, which must not land on a reservation.
@@ -104,6 +120,11 @@ fn explained(session: &Session, changes: &Changes, operations: &[Operation], err
         {
             note(format_args!("pool {} is not pruned, since {reason}", step.key.1));
         }
+    }
+    if error.reason() == Reason::PoolPaused {
+        note(
+            "a paused pool's addresses go only to a paused pool: write `ranges` for any new `carve`, and apply with --paused --absorb",
+        );
     }
     note(match error.reason() {
         _ if error.is_unavailable() && !session.dry_run => {

@@ -8,6 +8,7 @@ use cidrd::{
 };
 use clap::Args;
 
+use super::slice;
 use crate::{failure::Failure, input, session::Session, terminal::note};
 
 /// A range as it was typed.
@@ -26,7 +27,19 @@ impl std::str::FromStr for Range {
     }
 }
 
-pub fn cidrs(ranges: &[Range]) -> Vec<Cidr> {
+/// The CIDRs, and apart from them each FIRST-LAST.
+pub fn by_form(ranges: &[Range]) -> (Vec<Cidr>, Vec<Span>) {
+    let (mut cidrs, mut spans) = (Vec::new(), Vec::new());
+    for range in ranges {
+        match *range {
+            Range::Cidr(cidr) => cidrs.push(cidr),
+            Range::FirstLast(span) => spans.push(span),
+        }
+    }
+    (cidrs, spans)
+}
+
+fn cidrs(ranges: &[Range]) -> Vec<Cidr> {
     let span = |range: &Range| match *range {
         Range::Cidr(cidr) => Span::from(cidr),
         Range::FirstLast(span) => span,
@@ -44,9 +57,15 @@ fn check_slice(ranges: &[Range], is_slice: bool) -> Result<(), Failure> {
     }
 }
 
-async fn is_address_pool(session: &Session, name: Option<&String>) -> Result<bool, Failure> {
-    let Some(name) = name else { return Ok(false) };
-    Ok(session.pool(name).await?.spec.kind == PoolKind::Addresses)
+/// Whether a pool that exists can be changed by these ranges.
+pub async fn check_ranges(session: &Session, spec: &PoolSpec, ranges: &[Range]) -> Result<(), Failure> {
+    if by_form(ranges).1.is_empty() {
+        return Ok(());
+    }
+    match &spec.parent {
+        Some(parent) => check_slice(ranges, session.pool(parent).await?.spec.kind == PoolKind::Addresses),
+        None => check_slice(ranges, false),
+    }
 }
 
 #[derive(Args)]
@@ -177,6 +196,11 @@ impl Create {
         // The server names a missing parent.
         let is_slice = parent.as_ref().is_some_and(|parent| parent.spec.kind == PoolKind::Addresses);
         check_slice(&self.ranges, is_slice || parent.is_none() && self.parent.is_some())?;
+        let reserved = match self.from_reservation.as_ref().filter(|_| self.kind.is_none()) {
+            Some(owner) => session.client.get_allocation(&session.space, owner).await?,
+            None => None,
+        };
+        let is_slice = is_slice || reserved.is_some_and(|held| held.blocks.iter().any(|block| block.subnet.is_some()));
         let mut request = CreatePoolRequest::from(PoolSpec::new(self.name, cidrs(&self.ranges)));
         request.spec.kind = self.kind.unwrap_or(if is_slice { PoolKind::Addresses } else { PoolKind::Blocks });
         (request.spec.space, request.spec.parent) = (session.space.clone(), self.parent);
@@ -188,18 +212,21 @@ impl Create {
 
 impl Update {
     pub async fn check(&self, session: &Session, spec: &PoolSpec) -> Result<(), Failure> {
-        if self.add_range.iter().all(|range| matches!(range, Range::Cidr(_))) {
-            return Ok(());
-        }
-        check_slice(&self.add_range, is_address_pool(session, spec.parent.as_ref()).await?)
+        check_ranges(session, spec, &[&self.add_range[..], &self.remove_range[..]].concat()).await
     }
 
     pub fn apply(self, spec: &mut PoolSpec) -> Result<(), Failure> {
         spec.parent = self.parent.or(spec.parent.take()).filter(|_| !self.no_parent);
-        remove("ranges", &mut spec.ranges, &cidrs(&self.remove_range))?;
+        let ((removed, removed_spans), (added, added_spans)) = (by_form(&self.remove_range), by_form(&self.add_range));
+        remove("ranges", &mut spec.ranges, &removed)?;
+        if !removed_spans.is_empty() || !added_spans.is_empty() {
+            spec.draining_ranges.retain(|range| !removed.contains(range));
+        }
+        removed_spans.into_iter().try_for_each(|span| slice::remove(spec, span))?;
         remove("exclusions", &mut spec.exclusions, &self.remove_exclusion)?;
         remove("gateways", &mut spec.gateways, &self.remove_gateway)?;
-        add_missing(&mut spec.ranges, cidrs(&self.add_range));
+        added_spans.into_iter().for_each(|span| slice::add(spec, span));
+        add_missing(&mut spec.ranges, added);
         for missing in self.remove_label.iter().filter(|key| spec.labels.get(key).is_none()) {
             note(format_args!("warning: the pool has no label {missing:?} to remove"));
         }

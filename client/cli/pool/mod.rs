@@ -2,12 +2,13 @@
 
 mod flags;
 mod list;
+mod slice;
 
 use cidrd::{Pool, PoolField, PoolSpec, SavedPool, UpdatePoolRequest, pool_document::add_missing, wire::Encode};
 use clap::{Args, Subcommand};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use self::flags::{Create, Range, Update, cidrs, remove};
+use self::flags::{Create, Range, Update, by_form, check_ranges, remove};
 use crate::{
     failure::Failure,
     output::{Format, json},
@@ -93,10 +94,12 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
         Command::Drain { name, ranges } => {
             let drain = |spec: &mut PoolSpec| {
                 spec.draining |= ranges.is_empty();
-                add_missing(&mut spec.draining_ranges, cidrs(&ranges));
+                let (cidrs, spans) = by_form(&ranges);
+                spans.into_iter().try_for_each(|span| slice::drain(spec, span))?;
+                add_missing(&mut spec.draining_ranges, cidrs);
                 Ok(())
             };
-            edit(session, &name, drain).await
+            edit(session, &name, &ranges, drain).await
         }
         Command::Reopen { name, ranges } => {
             let reopen = |spec: &mut PoolSpec| {
@@ -108,16 +111,18 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
                 } else if spec.draining {
                     note("the pool is still draining; reopen it again, without ranges, to end that");
                 }
-                remove("draining ranges", &mut spec.draining_ranges, &cidrs(&ranges))
+                let (cidrs, spans) = by_form(&ranges);
+                remove("draining ranges", &mut spec.draining_ranges, &cidrs)?;
+                spans.into_iter().try_for_each(|span| slice::reopen(spec, span))
             };
-            edit(session, &name, reopen).await
+            edit(session, &name, &ranges, reopen).await
         }
         Command::Resume(Resume { name: Some(name), .. }) => {
             let resume = |spec: &mut PoolSpec| {
                 spec.paused = false;
                 Ok(())
             };
-            edit(session, &name, resume).await
+            edit(session, &name, &[], resume).await
         }
         Command::Resume(flags) => resume_all(session, flags.all_spaces).await,
         Command::Delete { name } => {
@@ -154,9 +159,11 @@ async fn resume_all(session: &Session, all_spaces: bool) -> Result<(), Failure> 
 async fn edit(
     session: &Session,
     name: &str,
+    ranges: &[Range],
     change: impl FnOnce(&mut PoolSpec) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     let pool = session.pool(name).await?;
+    check_ranges(session, &pool.spec, ranges).await?;
     let mut request = UpdatePoolRequest::new(pool.spec.clone(), []);
     change(&mut request.spec)?;
     save(session, pool, request).await

@@ -86,6 +86,7 @@ impl Draft<'_> {
         self.absorb_siblings()?;
         self.check_nesting()?;
         let moved = self.check_handovers()?;
+        self.edits.keys().try_for_each(|name| self.check_exclusions(name))?;
 
         let space = self.space;
         let waiting = moved.iter().filter(|held| held.expiry.is_some() && space.is_paused(held));

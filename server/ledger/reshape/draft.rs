@@ -19,7 +19,7 @@ pub struct Consent {
     pub absorbs: bool,
     /// Its blocks may fall to the pool around it, or to none.
     pub strands: bool,
-    /// As `strands`, but a pause or a cooldown must not end by it.
+    /// Its blocks fall to the pool around it.
     pub dissolves: bool,
 }
 
@@ -34,13 +34,16 @@ pub struct Draft<'a> {
     /// As it is.
     pub space: &'a Space,
     pub edits: BTreeMap<String, Edit>,
+    /// Whether addresses that a pool gives up keep their pause, drain and cooldown. A plain update or delete says
+    /// outright that they are to go back, and ends all three.
+    pub is_strict: bool,
     /// Those of the edited pools.
     ranges: CidrIndex<String>,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(space_name: &'a str, space: &'a Space) -> Self {
-        Self { space_name, space, edits: BTreeMap::new(), ranges: CidrIndex::default() }
+        Self { space_name, space, edits: BTreeMap::new(), is_strict: false, ranges: CidrIndex::default() }
     }
 
     /// Creates or replaces a pool, if its settings are valid in themselves.

@@ -15,6 +15,7 @@ use crate::ledger::{
 impl<'a> Draft<'a> {
     pub fn create(&mut self, request: CreatePoolRequest) -> Result<(), Refusal> {
         self.check_unused(&request.spec.name)?;
+        self.is_strict |= request.absorb;
         self.put(request.spec, Consent { absorbs: request.absorb, ..Consent::default() })
     }
 
@@ -28,11 +29,13 @@ impl<'a> Draft<'a> {
     pub fn update(&mut self, request: &UpdatePoolRequest) -> Result<(), Refusal> {
         let current = self.find(&request.spec.name, request.revision.as_ref())?.spec();
         let consent = Consent { absorbs: request.absorb, strands: request.allow_stranded_blocks, dissolves: false };
+        self.is_strict |= request.absorb || request.reparent;
         self.put(updated(current, request), consent)
     }
 
     pub fn delete(&mut self, request: &DeletePoolRequest) -> Result<(), Refusal> {
         let state = self.find(&request.name, request.revision.as_ref())?;
+        self.is_strict |= request.dissolve;
         self.remove(&request.name, Consent { dissolves: request.dissolve, ..Consent::default() });
         if request.dissolve { self.dissolve(state) } else { Ok(()) }
     }

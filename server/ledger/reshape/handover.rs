@@ -1,21 +1,16 @@
 //! When addresses may change pools, and which held blocks go with them.
 //!
-//! Held blocks are safe wherever they are. What must not get lost is what keeps other addresses from being granted:
-//! a pause, a drain or a cooldown.
+//! Held blocks are safe wherever they are. What keeps other addresses from being granted is checked in `safeguards`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use cidrd::{Allocation, Cidr, PoolSpec};
+use cidrd::{Allocation, Cidr, PoolKind, PoolSpec};
 
 use super::draft::Draft;
-use crate::ledger::{
-    Refusal, choose, limits,
-    pool_rules::{covers, draining_ranges},
-    walk,
-};
+use crate::ledger::{Refusal, limits, pool_rules::covers, pool_state::PoolState, walk};
 
 impl Draft<'_> {
     /// Returns the allocations that have a block which changes pools. The pools must nest.
@@ -32,6 +27,9 @@ impl Draft<'_> {
                 let inner = |block| Some(self.home_of(block)?.0).filter(|range| !range.contains(window));
                 blocks.extend(walk::skipping(held, window, inner));
             }
+            if self.is_strict {
+                self.check_cooldowns(window)?;
+            }
             for (block, holder) in blocks {
                 if self.check_block(block, holder)? {
                     moved.extend(self.space.allocations().get(holder).map(|held| (holder, held.clone())));
@@ -45,53 +43,12 @@ impl Draft<'_> {
         Ok(moved.into_values().collect())
     }
 
-    fn home_before(&self, cidr: Cidr) -> Option<&PoolSpec> {
+    pub(super) fn home_before(&self, cidr: Cidr) -> Option<&PoolSpec> {
         self.space.home_of(cidr).map(|(_, state)| state.spec())
     }
 
-    fn gains(&self, pool: &PoolSpec, cidr: Cidr) -> bool {
+    pub(super) fn gains(&self, pool: &PoolSpec, cidr: Cidr) -> bool {
         self.before(&pool.name).is_none_or(|before| !covers(before, cidr))
-    }
-
-    /// The addresses in `window`, which is in `range` of `to`, were those of `from`.
-    fn check_addresses(&self, window: Cidr, range: Cidr, from: &PoolSpec, to: &PoolSpec) -> Result<(), Refusal> {
-        let from = self.after(&from.name).unwrap_or(from);
-        let is_carved = self.after(&from.name).is_some_and(|from| covers(from, window));
-        let dissolves = self.consent(&from.name).dissolves;
-        if !is_carved && !dissolves && !self.gains(to, window) {
-            return Ok(());
-        }
-        let refuse = |refusal| self.refuse(if dissolves { &from.name } else { &to.name }, refusal);
-        // Carving is a grant. With consent, or for a range that moves, it is enough that nothing opens.
-        let is_grant = is_carved && !self.consent(&to.name).absorbs;
-        let drain = |spec| draining_ranges(spec).iter().find(|range| range.overlaps(window));
-        if is_grant || (is_carved && drain(from).is_some() && drain(to).is_none()) {
-            choose::check_open(from, window.family()).map_err(refuse)?;
-            if let Some(draining) = drain(from) {
-                let why = format!("is in the draining range {draining}");
-                return Err(refuse(Refusal::BlockUnavailable { cidr: range, why }));
-            }
-        }
-        if from.paused && !to.paused {
-            return Err(refuse(Refusal::PoolPaused { pool: from.name.clone() }));
-        }
-        for (cooling, end) in self.space.cooling().overlapping(window) {
-            let home = self.home_of(cooling.cidr).map(|(_, home)| home);
-            let is_taken = name_of(home) == Some(&to.name);
-            if is_grant && (is_taken || cooling.cidr.contains(window)) {
-                let why = format!("overlaps {}, which is cooling down", cooling.cidr);
-                return Err(refuse(Refusal::BlockUnavailable { cidr: range, why }));
-            }
-            if is_taken && cooling.since + to.cooldown < *end {
-                let problem = format!(
-                    "would free {} before its cooldown ends at {}; wait, or give it as long a cooldown",
-                    cooling.cidr,
-                    humantime::format_rfc3339_seconds(*end)
-                );
-                return Err(refuse(Refusal::PoolMismatch { pool: to.name.clone(), problem }));
-            }
-        }
-        Ok(())
     }
 
     /// Whether a held block changes pools.
@@ -108,11 +65,30 @@ impl Draft<'_> {
             Some((cidr, to)) if stays && !self.consent(&to.name).absorbs => {
                 Err(self.refuse(&to.name, Refusal::BlockNotAbsorbed { cidr, block, holder }))
             }
-            Some((_, to)) if stays || self.gains(to, block) || consent.dissolves => Ok(true),
+            Some((_, to)) if stays || self.gains(to, block) || consent.dissolves => {
+                self.check_subnet(block, state, to).map(|()| true).map_err(|refusal| self.refuse(&to.name, refusal))
+            }
             _ if consent.strands => Ok(true),
             _ if after.is_some() => Err(self.refuse(from, Refusal::RangeInUse { range, block, holder })),
             _ => Err(self.refuse(from, Refusal::PoolInUse { pool: from.clone(), held: self.space.held_in(from) })),
         }
+    }
+
+    /// A host that changes pools must still have a mask, and a gateway if it had one.
+    fn check_subnet(&self, block: Cidr, from: &PoolState, to: &PoolSpec) -> Result<(), Refusal> {
+        let Some(before) = self.space.subnet_of(from) else { return Ok(()) };
+        let range = before.spec().ranges.iter().find(|range| range.contains(block));
+        let gateway = range.and_then(|&range| before.gateway_of(range));
+        let after = self.lineage(&to.name).take_while(|spec| spec.kind == PoolKind::Addresses).last();
+        let has_gateway = |spec: &PoolSpec| spec.gateways.iter().any(|&it| Cidr::from(it).family() == block.family());
+        let problem = match (after, gateway) {
+            (None, _) => format!("would take the host {block} out of its subnet; give it the kind addresses"),
+            (Some(after), Some(gateway)) if !has_gateway(after) => {
+                format!("would leave the host {block} without its gateway {gateway}; give it that gateway")
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::PoolMismatch { pool: to.name.clone(), problem })
     }
 
     /// A block that is larger than a new range cannot be taken in. Only a pool at the top may leave it outside.
@@ -129,6 +105,6 @@ impl Draft<'_> {
     }
 }
 
-fn name_of(spec: Option<&PoolSpec>) -> Option<&String> {
+pub(super) fn name_of(spec: Option<&PoolSpec>) -> Option<&String> {
     spec.map(|spec| &spec.name)
 }

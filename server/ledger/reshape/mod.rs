@@ -8,6 +8,7 @@ mod draft;
 mod edits;
 mod handover;
 mod nesting;
+mod safeguards;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -56,6 +57,7 @@ impl Ledger {
         request.delete.into_iter().for_each(|it| spaces.entry(it.space.clone()).or_default().delete.push(it));
         for (space, requests) in spaces {
             self.reshape(call, &space, Vec::new(), |draft| {
+                draft.is_strict = true;
                 requests.create.into_iter().try_for_each(|request| draft.create(request))?;
                 requests.update.iter().try_for_each(|request| draft.update(request))?;
                 requests.delete.iter().try_for_each(|request| draft.delete(request))

@@ -39,7 +39,7 @@ impl Trial {
     }
 
     pub fn run_command(&mut self, ledger: &mut Ledger) -> Result<(), Refusal> {
-        let outcome = match self.dice.random.u8(..32) {
+        let outcome = match self.dice.random.u8(..35) {
             0..3 => self.create_pool(ledger),
             3..7 => self.update_pool(ledger),
             7 => self.delete_pool(ledger),
@@ -48,8 +48,9 @@ impl Trial {
             19..21 => self.update(ledger),
             21..24 => self.transfer(ledger),
             24 => self.move_pool(ledger),
-            25..27 => self.apply_pools(ledger),
-            27 => self.create_pool(ledger),
+            25 => self.apply_pools(ledger),
+            26..30 => self.hand_over(ledger),
+            30 => self.create_pool(ledger),
             _ => Ok(self.release(ledger)),
         };
         self.model.revision += outcome.as_ref().unwrap_or(&0);

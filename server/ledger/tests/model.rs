@@ -240,6 +240,7 @@ impl Model {
 
     /// No address of a pool can be granted that could not be before, now or while a cooldown should last.
     pub fn assert_nothing_opened_since(&self, before: &Self, now: SystemTime) {
+        self.assert_hosts_keep_their_networks(before);
         for later in [0, 5, 30].map(|seconds| now + Duration::from_secs(seconds)) {
             let [then, today] = [before, self].map(|model| {
                 let mut model = model.clone();
@@ -253,6 +254,15 @@ impl Model {
                     assert!(then.is_open(address) || !today.is_open(address), "{address} opened");
                 }
             }
+        }
+    }
+
+    pub fn assert_hosts_keep_their_networks(&self, before: &Self) {
+        for &block in self.held.values().flatten() {
+            assert!(
+                before.network_of(block).0.is_none() || self.network_of(block).0.is_some(),
+                "{block} lost its mask"
+            );
         }
     }
 

@@ -13,6 +13,23 @@ use super::{
 };
 use crate::ledger::{Call, Ledger, Refusal};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Rename,
+    Split,
+    Resize,
+    Remove,
+}
+
+/// The pool with other ranges, which drain wherever it did.
+fn with_ranges(pool: &PoolSpec, ranges: Vec<Cidr>) -> PoolSpec {
+    let mut spec = pool.clone();
+    let drains = |range: &Cidr| pool.draining_ranges.iter().any(|it| it.overlaps(*range));
+    spec.draining_ranges = ranges.iter().copied().filter(drains).collect();
+    spec.ranges = ranges;
+    spec
+}
+
 impl Trial {
     pub fn create_pool(&mut self, ledger: &mut Ledger) -> Events {
         let mut request = self.new_pool();
@@ -69,8 +86,8 @@ impl Trial {
         }
         let events = outcome?;
         let pool = &before.pools[&request.name];
-        // An empty subnet's gateway, and a drain, end with their pool.
-        if request.dissolve && pool.kind == PoolKind::Blocks && !pool.draining && pool.draining_ranges.is_empty() {
+        // An empty subnet's gateway ends with its pool.
+        if request.dissolve && pool.kind == PoolKind::Blocks {
             self.model.assert_nothing_opened_since(&before, self.call.now);
         }
         self.saw("a level dissolved", request.dissolve && events > 1);
@@ -79,31 +96,73 @@ impl Trial {
 
     pub fn apply_pools(&mut self, ledger: &mut Ledger) -> Events {
         let (mut request, mut named) = (ApplyPoolsRequest::default(), BTreeSet::new());
-        if let Some(renamed) =
-            self.dice.random.bool().then(|| self.likely_pool()).and_then(|it| self.model.pools.get(&it))
-        {
-            // Its ranges, blocks and children go to a pool of another name.
-            let mut heir = renamed.clone();
-            heir.name = self.dice.pick(&POOLS).to_owned();
-            (heir.paused, heir.exclusions) = (self.dice.random.bool(), self.dice.pool().exclusions);
-            for child in self.model.pools.values().filter(|it| it.parent.as_ref() == Some(&renamed.name)) {
-                let mut update = UpdatePoolRequest::new(child.clone(), []);
-                (update.spec.parent, update.reparent) = (Some(heir.name.clone()), true);
-                request.update.push(update);
-            }
-            request.delete.push(DeletePoolRequest::new("default", &renamed.name));
-            request.create.push(heir.into());
-        } else {
-            (0..self.dice.random.u8(..3)).for_each(|_| request.create.push(self.new_pool()));
-            (0..self.dice.random.u8(..3)).for_each(|_| request.update.push(self.pool_update()));
-        }
+        (0..self.dice.random.u8(..3)).for_each(|_| request.create.push(self.new_pool()));
+        (0..self.dice.random.u8(..3)).for_each(|_| request.update.push(self.pool_update()));
         request.create.retain(|it| named.insert(it.spec.name.clone()));
         request.update.retain(|it| named.insert(it.spec.name.clone()));
-        request.delete.retain(|it| named.insert(it.name.clone()));
-        let is_rename = !request.delete.is_empty();
+        self.change_pools(ledger, |ledger, call| ledger.apply_pools(call, request).map(drop))
+    }
+
+    /// An ApplyPools in which one pool gives up addresses. No setting of a pool that stays changes, so nothing may open.
+    pub fn hand_over(&mut self, ledger: &mut Ledger) -> Events {
+        let name = self.likely_pool();
+        let unused = POOLS.iter().find(|&&name| !self.model.pools.contains_key(name));
+        let (Some(pool), Some(unused)) = (self.model.pools.get(&name).cloned(), unused) else { return Ok(0) };
+        let (mut request, mut before, mut heir) = (ApplyPoolsRequest::default(), self.model.clone(), self.heir(&pool));
+        heir.name = unused.to_string();
+        let children = Vec::from_iter(self.model.pools.values().filter(|it| it.parent.as_ref() == Some(&name)));
+        let way = self.dice.pick(&[Way::Rename, Way::Rename, Way::Split, Way::Resize, Way::Remove]);
+        if matches!(way, Way::Rename | Way::Remove) {
+            let parent = if way == Way::Rename { Some(&heir.name) } else { pool.parent.as_ref() };
+            for &child in &children {
+                let mut update = UpdatePoolRequest::new(child.clone(), []);
+                (update.spec.parent, update.reparent) = (parent.cloned(), true);
+                request.update.push(update);
+            }
+            request.delete.push(DeletePoolRequest::new("default", &name));
+        } else {
+            let mut ranges = pool.ranges.clone();
+            let range = ranges.remove(0);
+            if way == Way::Split && !range.is_single_address() {
+                let half = |bits| Cidr::from_bits(range.family(), bits, range.prefix_length() + 1);
+                ranges.push(half(range.first_bits()));
+                heir = with_ranges(&heir, vec![half(range.last_bits())]);
+            } else {
+                ranges.extend(self.dice.resized(range));
+            }
+            let fields = [PoolField::Ranges, PoolField::DrainingRanges];
+            request.update.push(UpdatePoolRequest::new(with_ranges(&pool, ranges), fields));
+        }
+        request.create.extend(matches!(way, Way::Rename | Way::Split).then(|| heir.into()));
+        // The exclusions of what only goes back to the parent end.
+        if way == Way::Resize || (way == Way::Remove && children.is_empty()) {
+            before.pools.get_mut(&name).unwrap().exclusions.clear();
+        }
+
         let events = self.change_pools(ledger, |ledger, call| ledger.apply_pools(call, request).map(drop))?;
-        self.saw("a range moved with what is in it", is_rename && events > 2);
+        match pool.kind {
+            PoolKind::Blocks => self.model.assert_nothing_opened_since(&before, self.call.now),
+            // A subnet's gateway and edges move with its ranges.
+            _ => self.model.assert_hosts_keep_their_networks(&before),
+        }
+        self.saw("a range moved with what is in it", way == Way::Rename && events > 2);
+        self.saw("a range split between two pools", way == Way::Split);
+        self.saw("a pool removed by a plan", way == Way::Remove);
         Ok(events)
+    }
+
+    /// A copy that may lack what keeps the pool's addresses from being granted.
+    fn heir(&mut self, pool: &PoolSpec) -> PoolSpec {
+        let (mut heir, other) = (pool.clone(), self.dice.pool());
+        let fields = [PoolField::Paused, PoolField::Exclusions, PoolField::Cooldown];
+        fields.into_iter().filter(|_| self.dice.random.u8(..3) == 0).for_each(|field| heir.copy_field(field, &other));
+        if self.dice.random.u8(..3) == 0 {
+            (heir.draining, heir.draining_ranges) = Default::default();
+        }
+        if self.dice.random.u8(..3) == 0 {
+            (heir.kind, heir.gateways) = (PoolKind::Blocks, Vec::new());
+        }
+        heir
     }
 
     /// Each pool that changes has one event, and so has each owner with a block that changes pools.

@@ -4,6 +4,7 @@ mod files;
 mod prune;
 mod reservations;
 mod round_trip;
+mod safeguards;
 
 use std::fs;
 
@@ -146,6 +147,8 @@ async fn a_team_keeps_its_part_in_a_file_without_seeing_the_parent() {
     apply(&server, "--token-file team", &format!("{part}- {{name: team-a, parent: team, carve: [ipv4/20]}}")).ok();
     assert_eq!(apply(&server, "--token-file team --prune", part).ok(), "pool team unchanged\npool team-a deleted\n");
     assert_eq!(server.ctl_with("diff -f - --token-file team", server.ctl("plan --token-file team").ok()).ok(), "");
+    let mistyped = apply(&server, "--token-file team", &part.replace("parent: top", "parent: typo"));
+    assert_mentions(mistyped.stderr, &["outside your scope", "`parent: typo` is not checked"]);
     apply(&server, "--token-file team", plan).fails(10, &["nothing was changed"]);
 }
 
@@ -156,6 +159,7 @@ async fn first_last_makes_a_slice_and_is_refused_for_any_other_pool() {
 - {name: lan, kind: addresses, ranges: [10.0.0.0/24], gateways: [10.0.0.1]}
 - {name: dhcp, kind: addresses, parent: lan, ranges: [10.0.0.100 - 10.0.0.199]}";
     apply(&server, "", &file.replace("10.0.0.0/24", "10.0.0.0-10.0.0.200")).fails(2, &["line 2", "write CIDRs"]);
+    apply(&server, "", &file.replace("dhcp, kind: addresses", "dhcp")).fails(2, &["line 3", "`kind: addresses`"]);
     apply(&server, "", file).ok();
     let block = &server.ctl("allocate a --pool dhcp -o json").json()["blocks"][0];
     assert_eq!([&block["cidr"], &block["gateway"]], ["10.0.0.100/32", "10.0.0.1"]);
@@ -177,4 +181,13 @@ async fn diff_exits_with_1_on_drift_and_needs_only_a_reader() {
     admin("pool update b --exclude 10.0.0.7");
     assert_eq!(server.ctl(diff).fails(1, &[]), "pool b would be updated\n  exclusions: 10.0.0.7 -> none\n");
     server.ctl("apply -f plan.yaml --token-file reader").fails(10, &["nothing was changed"]);
+}
+
+#[tokio::test]
+async fn the_order_of_exclusions_is_no_drift() {
+    let server = Server::start("").await;
+    let file = |exclusions| format!("pools: [{{name: a, ranges: [10.0.0.0/16], exclusions: [{exclusions}]}}]");
+    apply(&server, "", &file("10.0.0.1, 10.0.9.0/24")).ok();
+    assert_eq!(server.ctl_with("diff -f -", file("10.0.9.0/24, 10.0.0.1")).ok(), "");
+    server.ctl_with("diff -f -", file("10.0.9.0/24")).fails(1, &["exclusions"]);
 }

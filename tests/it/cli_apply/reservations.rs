@@ -65,3 +65,45 @@ async fn a_reservation_that_a_node_has_taken_up_is_left_alone() {
     apply(&server, "", &reserved.replace("/24]", "/24, 'fd00::/64']")).fails(4, &["cannot gain a block"]);
     assert_eq!(revision(&server), before);
 }
+
+#[tokio::test]
+async fn a_cooling_address_is_reserved_only_for_its_last_owner_and_a_subnets_own_get_a_warning() {
+    let server = Server::start("").await;
+    let lan = "pools: [{name: lan, kind: addresses, ranges: [10.0.0.0/24], gateways: [10.0.0.1], cooldown: 1h}]";
+    let file = |owner: &str, block: &str| format!("{lan}\nreservations: [{{owner: {owner}, blocks: [{block}]}}]");
+    apply(&server, "", lan).ok();
+    server.ctl("adopt old 10.0.0.9").ok();
+    server.ctl("release old").ok();
+    for block in ["10.0.0.9", "10.0.0.8/30"] {
+        apply(&server, "", &file("new", block)).fails(4, &["reservation new", "10.0.0.9/32", "cooling down until"]);
+    }
+    server.ctl_with("diff -f -", file("new", "10.0.0.9")).fails(1, &["reservation new would be refused"]);
+    for (owner, block, warning) in [
+        ("a", "10.0.0.1", "is the gateway of 10.0.0.0/24"),
+        ("b", "10.0.0.0", "is the network address"),
+        ("c", "10.0.0.254/31", "contains the broadcast address"),
+    ] {
+        assert_mentions(apply(&server, "", &file(owner, block)).stderr, &[warning]);
+    }
+    assert_eq!(apply(&server, "", &file("old", "10.0.0.9")).stderr, "");
+    assert_eq!(server.held_by("old").await, "10.0.0.9/32");
+}
+
+#[tokio::test]
+async fn a_reservation_becomes_a_pool_by_the_steps_that_the_refusal_names() {
+    let server = Server::start("").await;
+    let before = file("{owner: planned, blocks: [10.0.16.0/20]}");
+    let after = file("").replace("pools: [", "pools: [{name: paris, parent: top, ranges: [10.0.16.0/20]}, ");
+    let create = "pool create paris --from-reservation planned --paused";
+    apply(&server, "", &before).ok();
+    for flags in ["", "--absorb --prune"] {
+        apply(&server, flags, &after).fails(4, &[create, "--claim"]);
+    }
+    server.ctl(create).ok();
+    apply(&server, "", &before).fails(4, &["reservation planned", "whole range of pool paris", "--claim"]);
+    apply(&server, "--claim", &after).ok();
+    server.ctl("pool resume paris").ok();
+    assert_eq!(server.ctl_with("diff -f - --prune", &after).ok(), "");
+    assert_mentions(server.ctl("allocate first --pool paris --dry-run").ok(), &["10.0.16.0/24"]);
+    assert_mentions(apply(&server, "--prune", &before).ok(), &["pool paris deleted", "reservation planned created"]);
+}

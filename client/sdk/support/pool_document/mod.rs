@@ -6,12 +6,19 @@
 mod ranges;
 pub mod values;
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
 use self::values::is_default;
-pub use self::{ranges::Ranges, values::parse_size};
+pub use self::{
+    ranges::{Ranges, without},
+    values::parse_size,
+};
 use crate::{
     Cidr, CreatePoolRequest, Family, Management, OUT_OF_SCOPE, PoolField, PoolKind, PoolSpec, Selector, Span, Strategy,
     wire::{decode_space, given, listed, string},
@@ -257,7 +264,16 @@ impl PoolDocument {
                 spec.draining_ranges.clone_from(&current.draining_ranges);
             }
         }
+        keep_order(&mut spec.exclusions, &current.exclusions);
+        keep_order(&mut spec.draining_ranges, &current.draining_ranges);
         Ok(spec)
+    }
+}
+
+/// For a list whose order means nothing, so that another order is no change.
+fn keep_order<T: Ord + Clone>(wanted: &mut Vec<T>, current: &[T]) {
+    if BTreeSet::from_iter(wanted.iter()) == BTreeSet::from_iter(current) {
+        *wanted = current.to_vec();
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-use crate::{Cidr, Span, wire::strings};
+use crate::{Cidr, Span, cidr_index::CidrIndex, wire::strings};
 
 /// The server's limit. It is checked here too, since one short `first-last` can stand for hundreds of CIDRs.
 const MOST_RANGES: usize = 512;
@@ -27,6 +27,18 @@ impl Deref for Ranges {
 
     fn deref(&self) -> &[Cidr] {
         &self.cidrs
+    }
+}
+
+/// The fewest blocks that cover what is left of `range`, in address order.
+pub fn without<T: Ord>(range: Cidr, taken: &CidrIndex<T>) -> Vec<Cidr> {
+    if taken.containing(range).next().is_some() {
+        Vec::new()
+    } else if taken.within(range).next().is_none() {
+        vec![range]
+    } else {
+        let half = |bits| Cidr::from_bits(range.family(), bits, range.prefix_length() + 1);
+        [range.first_bits(), range.last_bits()].into_iter().flat_map(|bits| without(half(bits), taken)).collect()
     }
 }
 

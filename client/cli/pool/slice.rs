@@ -1,0 +1,61 @@
+//! A slice's ranges as sets of addresses, since FIRST-LAST seldom ends where one of its CIDRs does.
+
+use cidrd::{Cidr, PoolSpec, Span, cidr_index::CidrIndex, pool_document::without};
+
+use crate::{failure::Failure, tables};
+
+pub fn add(spec: &mut PoolSpec, span: Span) {
+    spec.ranges.extend(minus(&Vec::from_iter(span.cidrs()), spec.ranges.iter().copied()));
+    tidy(spec);
+}
+
+pub fn remove(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
+    check_within(spec, "ranges", &spec.ranges, span)?;
+    spec.ranges = minus(&spec.ranges, span.cidrs());
+    spec.draining_ranges = minus(&spec.draining_ranges, span.cidrs());
+    tidy(spec);
+    Ok(())
+}
+
+pub fn drain(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
+    check_within(spec, "ranges", &spec.ranges, span)?;
+    spec.draining_ranges = minus(&spec.draining_ranges, span.cidrs());
+    spec.draining_ranges.extend(span.cidrs());
+    tidy(spec);
+    Ok(())
+}
+
+pub fn reopen(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
+    check_within(spec, "draining ranges", &spec.draining_ranges, span)?;
+    spec.draining_ranges = minus(&spec.draining_ranges, span.cidrs());
+    tidy(spec);
+    Ok(())
+}
+
+fn check_within(spec: &PoolSpec, what: &str, ranges: &[Cidr], span: Span) -> Result<(), Failure> {
+    if minus(&Vec::from_iter(span.cidrs()), ranges.iter().copied()).is_empty() {
+        return Ok(());
+    }
+    let has = Vec::from_iter(spec.families().flat_map(|family| tables::ranges(spec, family))).join(", ");
+    Err(Failure::NotFound(format!("{span} is not wholly in the pool's {what}; it has {has}")))
+}
+
+fn minus(ranges: &[Cidr], taken: impl Iterator<Item = Cidr>) -> Vec<Cidr> {
+    let taken: CidrIndex<()> = taken.map(|cidr| (cidr, ())).collect();
+    ranges.iter().flat_map(|&range| without(range, &taken)).collect()
+}
+
+/// Makes the ranges the fewest CIDRs, as a file's FIRST-LAST gives them. A draining part has CIDRs of its own.
+fn tidy(spec: &mut PoolSpec) {
+    spec.draining_ranges = merged(std::mem::take(&mut spec.draining_ranges));
+    spec.ranges = merged(minus(&spec.ranges, spec.draining_ranges.iter().copied()));
+    spec.ranges.extend(&spec.draining_ranges);
+    spec.ranges.sort();
+}
+
+fn merged(mut ranges: Vec<Cidr>) -> Vec<Cidr> {
+    ranges.sort();
+    let adjoins = |a: &Cidr, b: &Cidr| a.family() == b.family() && a.last_bits().checked_add(1) == Some(b.first_bits());
+    let span = |run: &[Cidr]| Span::new(run.first()?.address(), run.last()?.last_address()).ok();
+    ranges.chunk_by(adjoins).filter_map(span).flat_map(Span::cidrs).collect()
+}
