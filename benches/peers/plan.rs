@@ -174,6 +174,9 @@ async fn measure(size: Size) -> Vec<(&'static str, f64)> {
     }
     times.push(("start-up", started.elapsed().as_secs_f64() * 1e3));
 
+    // Only this one reads all of history.
+    times.push(("the first forecast", time(&server, "forecast")));
+
     for line in QUESTIONS {
         let first = time(&server, line);
         let again = (0..if first < 1000.0 { 2 } else { 0 }).map(|_| time(&server, line));
