@@ -150,6 +150,55 @@ async fn a_workbook_is_read_one_sheet_at_a_time() {
 }
 
 #[tokio::test]
+async fn a_merged_cell_counts_for_each_of_its_rows() {
+    for book in [&include_bytes!("../fixtures/merged.xlsx")[..], include_bytes!("../fixtures/merged.xls")] {
+        let server = Server::start("").await;
+        server.ctl("pool create lab 10.0.0.0/16 --space lab").ok();
+        server.ctl_with("adopt -f -", book).ok();
+        let list = server.client().list_allocations(&Filter::all_spaces()).await.unwrap().items;
+        assert_eq!(
+            Vec::from_iter(list.iter().map(|it| format!("{} {}", it.space, it.owner))),
+            ["default c", "lab a", "lab b"]
+        );
+    }
+}
+
+#[tokio::test]
+async fn no_row_and_no_length_is_lost_without_a_word() {
+    let server = Server::start("").await;
+    for (file, problem) in [
+        ("owner,cidr,note\na,10.0.0.1,\"\nb,10.0.0.2,\"\n", "row 2: a quotation mark takes the next row"),
+        (
+            "owner;cidr;note\r\na;10.0.0.1;\"old\r\nb;10.0.0.2;19\" rack\r\n",
+            "row 2: a quotation mark takes the next row",
+        ),
+        ("owner,cidr,prefix length\nb,10.0.0.128,#REF!\n", "row 2: the prefix-length \"#REF!\" is not a mask"),
+        ("owner,cidr,prefix length\nb,10.0.0.128,26 bits\n", "row 2: the prefix-length \"26 bits\" is not a mask"),
+    ] {
+        server.ctl_with("adopt -f -", file).fails(2, &[problem]);
+    }
+    for (file, warning) in [
+        (
+            "owner,cidr,note\n\"a\",\"10.0.0.1\",\"see\nb,10.0.0.2,\"\n",
+            "row 2: a quoted cell has a line that looks like a row",
+        ),
+        ("Hosts\nb,10.0.0.2\nowner,cidr\na,10.0.0.1\n", "warning: row 2: left out, since it stands above the header"),
+    ] {
+        let ran = server.ctl_with("adopt -f -", file);
+        assert_mentions(&ran.stderr, &[warning]);
+        ran.ok();
+    }
+}
+
+#[tokio::test]
+async fn an_empty_list_comes_back_as_no_rows() {
+    let server = Server::start("").await;
+    let ran = server.ctl_with("adopt -f -", server.ctl("list -o csv").ok());
+    assert_mentions(&ran.stderr, &["0 rows"]);
+    ran.ok();
+}
+
+#[tokio::test]
 async fn a_list_comes_back_unchanged_on_its_own_server_and_on_another() {
     let (server, other) = tokio::join!(Server::start(""), Server::start(""));
     let texts = ["x\ty", " padded ", "", "=1+1", "'=1", "a\r\nb", "\\u{9}", "x\u{202e}y", "\"a\";b", "255.255.255.0"];

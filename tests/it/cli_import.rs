@@ -185,7 +185,7 @@ async fn a_prefix_that_netbox_would_not_grant_from_grants_nothing() {
             "rows 2-3: made a draining pool",
             "row 5: the status \"veraltet\"",
             "row 6: left out, since row 4",
-            "row 7: made a pool of blocks",
+            "row 8: made a slice",
         ],
     );
     server.ctl_with(NETBOX, "prefix,mark_utilized\n10.0.5.0/24,true\n10.0.5.0/25,false\n").ok();
@@ -194,7 +194,7 @@ async fn a_prefix_that_netbox_would_not_grant_from_grants_nothing() {
         server.ctl(&format!("allocate a --pool {pool}")).fails(6, &["draining"]);
     }
     server.ctl("allocate a --pool 10.0.3.0-24").ok();
-    assert_eq!(server.ctl("allocate b --pool 10.0.8.0-24 -o json").json()["blocks"][0]["subnetPrefixLength"], 24);
+    assert_eq!(server.ctl("allocate b --pool 10.0.8.0-24 -o json").json()["blocks"][0]["subnetPrefixLength"], 22);
 }
 
 #[tokio::test]
@@ -243,6 +243,8 @@ async fn a_range_that_comes_before_its_prefix_does_not_decide_what_the_prefix_be
         plans.push(specs(&server).await);
         server.ctl(RESUME).ok();
         assert_mentions(server.ctl("allocate a --pool 10.0.2.0-24").ok(), &["10.0.2.201/32"]);
+        server.ctl("allocate b --pool ranges-10.0.7.0-24").fails(6, &["draining"]);
+        server.ctl("pool reopen ranges-10.0.7.0-24").ok();
         assert_mentions(
             server.ctl_with(NETBOX, "prefix\n10.0.7.0/24\n").stderr,
             &["stays the pool of blocks ranges-10.0.7.0-24"],
@@ -348,4 +350,165 @@ async fn phpipam_gives_subnets_from_a_workbook_and_addresses_with_their_gateway(
     server.ctl(RESUME).ok();
     let granted = &server.ctl("allocate new --pool 10.8.1.0-24 -o json").json()["blocks"][0];
     assert_eq!((&granted["cidr"], &granted["gateway"]), (&json!("10.8.1.4/32"), &json!("10.8.1.1")));
+}
+
+#[tokio::test]
+async fn a_global_container_never_grants_a_prefix_of_a_vrf() {
+    let global = "172.16.0.0/22,Container,Global\n172.16.1.0/25,Active,Global\n";
+    let (vrf, both) = ("172.16.0.0/24,Active,prod\n172.16.1.0/24,Active,prod\n", "172.16.0.0/22,Container,lab\n");
+    for files in
+        [vec![format!("{global}{vrf}{both}")], vec![global.into(), vrf.into()], vec![vrf.into(), global.into()]]
+    {
+        let server = Server::start("").await;
+        let import = |rows: &String| server.ctl_with(NETBOX, format!("Prefix,Status,VRF\n{rows}")).stderr;
+        assert_mentions(String::from_iter(files.iter().map(import)), &["Global container 172.16.0.0-22 excludes"]);
+        server.ctl(RESUME).ok();
+        let before = revision(&server);
+        files.iter().for_each(|file| drop(import(file)));
+        assert_eq!(revision(&server), before);
+        assert_mentions(server.ctl("allocate a --pool 172.16.0.0-22 --ipv4-prefix-length 25").ok(), &["172.16.2.0/25"]);
+        assert_mentions(server.ctl("allocate b --pool 172.16.1.0-25").ok(), &["172.16.1.1/32"]);
+    }
+}
+
+#[tokio::test]
+async fn the_addresses_and_the_prefixes_of_a_vrf_never_part_unasked() {
+    let (address, prefix) = ("address,vrf\n10.0.0.1/24,Lab net\n", "prefix,vrf\n10.0.0.0/24,Lab net\n");
+    let server = Server::start("").await;
+    server.ctl_with(&format!("{NETBOX} --vrf 'Lab net=lab'"), address).ok();
+    server.ctl_with(&format!("{NETBOX} --vrf 'Lab net=other'"), prefix).fails(2, &["in the space lab, not other"]);
+    server.ctl_with(NETBOX, prefix).ok();
+    assert_eq!(allocations(&server).await, ["lab unnamed/10.0.0.1 10.0.0.1/32 10.0.0.0-24"]);
+    server.ctl_with(&format!("{NETBOX} --vrf 'Lab net=other' --second-space"), prefix).ok();
+    server.ctl_with(NETBOX, address).fails(2, &["is in the spaces lab, other"]);
+
+    let (address, prefix) = (address.replace("Lab net", "Global"), prefix.replace("Lab net", "Global"));
+    server.ctl_with(&format!("{NETBOX} --space corp"), address).ok();
+    server.ctl_with(NETBOX, &prefix).fails(2, &["rows with no VRF in the space corp, not default"]);
+    server.ctl_with(&format!("{NETBOX} --space crop"), &prefix).fails(2, &["in the space corp, not crop"]);
+    server.ctl_with(&format!("{NETBOX} --space corp"), &prefix).ok();
+}
+
+#[tokio::test]
+async fn each_section_of_phpipam_can_have_a_space_and_keeps_it() {
+    let (server, line) = (Server::start("").await, "adopt -f - --from phpipam");
+    for (section, space) in [("A", "a"), ("B", "b"), ("C", "default")] {
+        server.ctl_with(&format!("{line} --space {space}"), format!("Section,Subnet\n{section},10.0.0.0/24\n")).ok();
+    }
+    server.ctl_with(line, "Section,IP Address\nB,10.0.0.1\n").fails(2, &["the section \"B\" in the space b"]);
+    server.ctl_with(&format!("{line} --space b"), "IP Address\n10.0.0.1\n").ok();
+    assert_eq!(allocations(&server).await, ["b unnamed/10.0.0.1 10.0.0.1/32 10.0.0.0-24"]);
+}
+
+#[tokio::test]
+async fn an_address_that_will_expire_gets_a_warning_each_time() {
+    let server = Server::start("").await;
+    server.ctl("adopt db 10.0.0.1 --ttl 1h").ok();
+    let export = (NETBOX, "address,dns_name\n10.0.0.1/24,db\n");
+    for (line, file) in [export, export, ("adopt -f -", "owner,cidr\ndb,10.0.0.1\n")] {
+        assert_mentions(server.ctl_with(line, file).stderr, &["row 2: its owner has an expiry", "--no-ttl"]);
+    }
+}
+
+#[tokio::test]
+async fn the_mark_of_a_utilized_prefix_survives_a_spreadsheet() {
+    let server = Server::start("").await;
+    let file = "Prefix;Utilization\n10.0.1.0/24;1\n10.0.2.0/24;100.00%\n10.0.3.0/24;100,00 %\n10.0.4.0/24;1%\n10.0.5.0/24;0.5\n";
+    assert_mentions(server.ctl_with(NETBOX, file).stderr, &["rows 2-4: 100% counts as marked", "no column Status"]);
+    assert_eq!(Vec::from_iter(specs(&server).await.iter().map(|it| it.draining)), [true, true, true, false, false]);
+}
+
+#[tokio::test]
+async fn a_prefix_takes_over_every_placeholder_inside_it() {
+    let server = Server::start("").await;
+    for ranges in ["10.0.0.10/32,10.0.0.20/32\n10.0.1.1/32,10.0.1.9/32", "10.0.0.1/26,10.0.0.40/26"] {
+        server.ctl_with(NETBOX, format!("start_address,end_address\n{ranges}\n")).ok();
+    }
+    server.ctl_with(NETBOX, "address\n10.0.0.41/24\n").ok();
+    server.ctl(RESUME).ok();
+    server.ctl_with(NETBOX, "prefix,status\n10.0.0.0/24,active\n10.0.0.0/16,container\n").ok();
+    assert_eq!(pools(&server).await, ["default 10.0.0.0-16 blocks -", "default 10.0.0.0-24 addresses 10.0.0.0-16"]);
+    server.ctl(RESUME).ok();
+    assert_mentions(server.ctl("allocate a --pool 10.0.0.0-24").ok(), &["10.0.0.42/32"]);
+    assert_mentions(server.ctl("allocate b --pool 10.0.0.0-16").ok(), &["10.0.2.0/24"]);
+}
+
+#[tokio::test]
+async fn a_prefix_inside_a_placeholder_grants_and_the_placeholder_does_not() {
+    let server = Server::start("").await;
+    server.ctl_with(NETBOX, "start_address,end_address\n10.0.0.1/16,10.0.0.9/16\n").ok();
+    server.ctl_with(NETBOX, "prefix,status\n10.0.0.0/24,active\n").ok();
+    assert_mentions(
+        server.ctl_with(NETBOX, "prefix,status\n10.0.0.0/16,container\n").stderr,
+        &["row 2: left out", "drains"],
+    );
+    server.ctl(RESUME).ok();
+    assert_mentions(server.ctl("allocate a --pool 10.0.0.0-24").ok(), &["10.0.0.10/32"]);
+    server.ctl("allocate b --pool ranges-10.0.0.0-16").fails(6, &["draining"]);
+}
+
+#[tokio::test]
+async fn no_block_is_granted_out_of_a_prefix_that_is_no_container() {
+    let (lan, host, container) = ("10.0.0.0/24,active\n", "10.0.0.200/32,active\n", "10.0.0.0/24,container\n");
+    for rows in [[lan, host, container], [container, host, lan]] {
+        let server = Server::start("").await;
+        assert_mentions(
+            server.ctl_with(NETBOX, format!("prefix,status\n{}", rows.concat())).stderr,
+            &["row 3: made a slice"],
+        );
+        assert_eq!(
+            pools(&server).await,
+            ["default 10.0.0.0-24 addresses -", "default 10.0.0.200-32 addresses 10.0.0.0-24"]
+        );
+    }
+    let server = Server::start("").await;
+    server.ctl_with(NETBOX, format!("prefix,status\n{host}")).ok();
+    assert_mentions(
+        server.ctl_with(NETBOX, format!("prefix,status\n{lan}")).stderr,
+        &["row 2: made a draining pool of blocks"],
+    );
+    server.ctl(RESUME).ok();
+    server.ctl("allocate a --pool 10.0.0.0-24").fails(6, &["draining"]);
+}
+
+#[tokio::test]
+async fn the_header_tells_what_a_file_holds_or_the_file_is_refused() {
+    let server = Server::start("").await;
+    for (file, summary) in [
+        ("Prefix,Status,VRF\n", "prefixes: 0 added"),
+        ("Prefix,Children,IP address\n10.0.0.0/24,0,10.0.0.1\n", "prefixes: 1 added"),
+        ("IP Address,Assigned,Prefix\n10.0.0.1/24,,10.0.0.0/24\n", "addresses: 1 added"),
+    ] {
+        assert_mentions(server.ctl_with(NETBOX, file).ok(), &[summary]);
+    }
+    let unclear = "Prefix,IP address\n10.0.1.0/24,10.0.1.1\n";
+    server.ctl_with(NETBOX, unclear).fails(2, &["row 1: the header fits more than one"]);
+    assert_mentions(
+        server.ctl_with(&format!("{NETBOX} --column 'router=IP address'"), unclear).ok(),
+        &["prefixes: 1 added"],
+    );
+
+    let file = "address,Name,Net\n10.0.0.2/24,db,lab\n";
+    server.ctl_with(&format!("{NETBOX} --column owner=Name"), file).fails(2, &["name it dns-name"]);
+    server.ctl_with(&format!("{NETBOX} --column space=Net"), file).fails(2, &["name it vrf"]);
+    server.ctl_with(&format!("{NETBOX} --column dns-name=Name --column vrf=Net"), file).ok();
+    assert_eq!(allocations(&server).await[1], "lab db 10.0.0.2/32 -");
+}
+
+#[tokio::test]
+async fn long_notes_and_names_with_a_slash_do_not_stop_a_file() {
+    let server = Server::start("").await;
+    let file = format!(
+        "address,device,interface,description\n10.0.0.1/24,db,,v4\nfd00::1/64,db,,{}\n10.0.0.2/24,a/b,,\n10.0.0.3/24,a,b,\n\
+         10.0.0.4/24,a,,\n10.0.0.5/24,a/10.0.0.4,,\n",
+        "é".repeat(300)
+    );
+    assert_mentions(
+        server.ctl_with(NETBOX, &file).stderr,
+        &["row 3: only the first 512 bytes of the column description"],
+    );
+    let owners = ["a/10.0.0.4", "a/10.0.0.4/10.0.0.5", "a/b", "a/b/10.0.0.2", "db"];
+    assert_eq!(Vec::from_iter(server.held().await.into_keys()), owners);
+    assert_eq!(server.ctl("get db -o json").json()["labels"]["ipv6-description"], "é".repeat(256));
+    assert_mentions(server.ctl_with(NETBOX, file).ok(), &["0 added, 0 changed, 6 unchanged"]);
 }

@@ -16,7 +16,6 @@ use crate::{
     output::json,
     session::Session,
     spreadsheet::{Header, Layout, Record, mask},
-    terminal::note,
 };
 
 const EXPECTED: &str = "it needs the columns owner and cidr, between commas, semicolons or tabs. \
@@ -59,7 +58,7 @@ impl Sheet<'_> {
             let space = spaces.get(record.take("space").as_deref().unwrap_or(default_space));
             entries.add(self.entry(&mut record, space, report)?)
         });
-        (_, report.problems) = read.inspect_err(|_| note("nothing was adopted"))?;
+        report.add(read)?;
         Ok(entries.into_vec())
     }
 

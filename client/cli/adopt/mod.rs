@@ -53,6 +53,9 @@ pub struct Flags {
     /// Put this VRF's rows in this space, in place of the space of the VRF's name
     #[arg(long, value_name = "VRF=SPACE", requires = "from", conflicts_with = "owner", value_parser = ipam::choice)]
     vrf: Vec<(String, String)>,
+    /// Let rows go to another space than earlier imports of their VRF did
+    #[arg(long, requires = "from", conflicts_with = "owner")]
+    second_space: bool,
     #[command(flatten)]
     layout: Layout,
     /// Read each row as one address, so 10.0.0.7/24 is 10.0.0.7
@@ -81,7 +84,9 @@ pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
     (request.labels, request.refuse_overlap) = (input::labels(flags.label), flags.refuse_overlap);
     (request.ttl, request.description) = flags.details.checked(session).await?;
     if let (Some(path), Some(source)) = (&flags.file, flags.from) {
-        return ipam::run(session, Export { path, layout: &flags.layout, source, vrfs: &flags.vrf }, &request).await;
+        let export =
+            Export { path, layout: &flags.layout, source, vrfs: &flags.vrf, allows_second_space: flags.second_space };
+        return ipam::run(session, export, &request).await;
     }
     if let Some(path) = &flags.file {
         let sheet = Sheet { path, layout: &flags.layout, has_single_addresses: flags.single_addresses };

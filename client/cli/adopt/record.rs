@@ -44,6 +44,7 @@ impl Recording<'_> {
     ) -> Result<Option<String>, Failure> {
         let Self { session, common, .. } = *self;
         entries.retain(|entry| self.dropped_block(entry).map(|it| report.problems.push((entry.row, it))).is_none());
+        entries.iter().for_each(|entry| self.warn_of_expiry(entry, report));
         if common.refuse_overlap {
             report.problems.extend(overlapping_rows(&entries));
         }
@@ -98,6 +99,14 @@ impl Recording<'_> {
                 && ["", held.notes.description()].contains(&&*request.description)
                 && request.ttl.is_none_or(|ttl| Some(ttl) == held.ttl)
         })
+    }
+
+    /// Adopting keeps an expiry, and a file that lists an address says that it is in use.
+    pub fn warn_of_expiry(&self, entry: &Entry, report: &mut Report) {
+        if self.common.ttl.is_none() && self.holding(entry).is_some_and(|held| held.ttl.is_some()) {
+            let fix = "`cidrctl update OWNER --no-ttl` prevents that";
+            report.warn(entry.row, format!("its owner has an expiry, so the address will be freed; {fix}"));
+        }
     }
 
     fn holding(&self, entry: &Entry) -> Option<&Holding> {

@@ -7,7 +7,11 @@ use std::{
 
 use cidrd::wire::listed;
 
-use crate::{failure::Failure, spreadsheet::Problem, terminal::note};
+use crate::{
+    failure::Failure,
+    spreadsheet::{Header, Problem, Reading},
+    terminal::note,
+};
 
 /// Of the rows past these, only the numbers are given. With that line, it is as many as [`Failure`] shows.
 const EXPLAINED: usize = 49;
@@ -35,6 +39,14 @@ impl<'a> Report<'a> {
     /// Rows with the same warning share one line.
     pub fn warn(&mut self, row: usize, warning: impl Into<String>) {
         self.warnings.entry(warning.into()).or_default().push(row);
+    }
+
+    /// Takes over what reading the file gave.
+    pub fn add(&mut self, reading: Result<Reading, Failure>) -> Result<Header, Failure> {
+        let Reading { header, problems, warnings } = reading.inspect_err(|_| note("nothing was adopted"))?;
+        self.problems.extend(problems);
+        warnings.into_iter().for_each(|(row, warning)| self.warn(row, warning));
+        Ok(header)
     }
 
     pub fn saw_labels(&mut self, labels: &cidrd::Labels) {

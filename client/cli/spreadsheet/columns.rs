@@ -7,14 +7,22 @@ use std::{
 
 use cidrd::{Labels, wire::excerpt};
 
-use super::{row::Row, sheet::Spreadsheet};
-use crate::{failure::Failure, input};
+use super::{
+    row::{Row, StrayQuote, Table},
+    sheet::Spreadsheet,
+};
+use crate::{failure::Failure, input, terminal::note};
 
 /// A column that is just called `description` has always been a label.
 pub(super) const DESCRIPTION_HEADER: &str = "cidrd:description";
 /// What follows this in a header is a label's key, letter for letter.
 const LABEL_PREFIX: &str = "label:";
 const OPEN_QUOTE: &str = "a quotation mark is never closed";
+const HIDES_ROW: &str = "a quotation mark takes the next row into its cell; remove it, or if that is meant, \
+    put every cell of this row in quotation marks";
+const MAY_HIDE_ROW: &str =
+    "a quoted cell has a line that looks like a row, and is read as text; look for a stray quotation mark";
+const ABOVE_HEADER: &str = "left out, since it stands above the header; move the header to the top";
 
 /// A row's number, as a spreadsheet counts, and what there is to say about it.
 pub type Problem = (usize, String);
@@ -47,6 +55,14 @@ pub struct Header {
     columns: BTreeMap<usize, Column>,
 }
 
+/// What is left to say once the rows are read.
+pub struct Reading {
+    pub header: Header,
+    /// The rows that failed.
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<(usize, &'static str)>,
+}
+
 /// The cells of a row that are not blank.
 pub struct Record<'a> {
     pub row: usize,
@@ -57,7 +73,12 @@ pub struct Record<'a> {
 }
 
 impl Layout {
-    /// Gives `each` the rows below the first that `is_header` accepts, and returns the header and the rows that failed.
+    /// Whether `--column` gives a column this name.
+    pub fn gives_name(&self, name: &str) -> bool {
+        self.column.iter().any(|(given, _)| given == name)
+    }
+
+    /// Gives `each` the rows below the first that `is_header` accepts.
     ///
     /// `expected` says what a header has. Empty rows, and repeats of the header, are passed over.
     pub fn read(
@@ -66,33 +87,41 @@ impl Layout {
         is_header: impl Fn(&Header) -> bool,
         expected: &str,
         mut each: impl FnMut(Record) -> Result<(), String>,
-    ) -> Result<(Header, Vec<Problem>), Failure> {
+    ) -> Result<Reading, Failure> {
         let unreadable = |problem| input::unreadable(path, problem);
         let at_row = |row, problem: &str| Failure::input(format!("{}: row {row}: {problem}", path.display()));
         let mut file = Spreadsheet::open(path, self.sheet.as_deref())?;
-        let Some((first, rows)) = file.split(|row| is_header(&self.header(row))).map_err(unreadable)? else {
+        let Some(Table { above, header: first, below }) =
+            file.split(|row| is_header(&self.header(row))).map_err(unreadable)?
+        else {
             let given = String::from_iter(self.column.iter().map(|(name, it)| format!(", with {it:?} as {name}")));
             return Err(at_row(1, &format!("found no header{given}; {expected}")));
         };
         let header = self.header(&first);
         self.check(&first, &header).map_err(|problem| at_row(header.row, &problem))?;
         let (mut problems, mut is_empty) = (Vec::new(), true);
-        for row in rows {
+        // A title may be the address of the subnet that the sheet is about.
+        let is_data = |row: &&Row| {
+            row.stray_quote.is_some() || (row.has_address() && (row.cells.len() > 1 || first.cells.len() == 1))
+        };
+        let mut warnings = Vec::from_iter(above.iter().filter(is_data).map(|row| (row.number, ABOVE_HEADER)));
+        for row in below {
             let row = row.map_err(unreadable)?;
             if !row.cells.is_empty() && row.cells != first.cells {
                 let number = row.number;
+                warnings.extend((row.stray_quote == Some(StrayQuote::MayHideRow)).then_some((number, MAY_HIDE_ROW)));
                 problems.extend(header.record(row).and_then(&mut each).err().map(|problem| (number, problem)));
                 is_empty = false;
             }
         }
         if is_empty {
-            return Err(at_row(header.row, "there are no rows below the header"));
+            note(format_args!("{} has 0 rows below its header", path.display()));
         }
-        Ok((header, problems))
+        Ok(Reading { header, problems, warnings })
     }
 
     fn check(&self, row: &Row, header: &Header) -> Result<(), String> {
-        if row.has_open_quote {
+        if row.stray_quote.is_some() {
             return Err(OPEN_QUOTE.into());
         }
         let mentioned = || self.column.iter().map(|(_, header)| header).chain(&self.ignore_column);
@@ -148,8 +177,10 @@ impl Header {
     }
 
     fn record(&self, row: Row) -> Result<Record<'_>, String> {
-        if row.has_open_quote {
-            return Err(OPEN_QUOTE.into());
+        match row.stray_quote {
+            Some(StrayQuote::NeverClosed) => return Err(OPEN_QUOTE.into()),
+            Some(StrayQuote::HidesRow) => return Err(HIDES_ROW.into()),
+            Some(StrayQuote::MayHideRow) | None => {}
         }
         let (description, named, labels) = Default::default();
         let mut record = Record { row: row.number, header: self, description, named, labels };

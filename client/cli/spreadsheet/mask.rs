@@ -47,7 +47,7 @@ pub fn block_of(cell: &str, others: &Labels) -> Result<Cidr, String> {
         let not_a_mask = || format!("the {column} {value:?} is not a mask for {cell}, such as 255.255.255.0 or 24");
         let found = match prefix_length(column, value) {
             Some(length) => Cidr::around(block.address(), length).ok_or_else(not_a_mask)?,
-            None if column.contains("mask") => return Err(not_a_mask()),
+            None if is_broken_mask(column, value) => return Err(not_a_mask()),
             None => continue,
         };
         if network.replace(found).is_some_and(|earlier| earlier != found) {
@@ -107,6 +107,26 @@ fn prefix_length(column: &str, value: &str) -> Option<u8> {
     }
     let is_named = column.contains("mask") || words(column).any(|word| LENGTH_WORDS.contains(&word));
     number(value.strip_prefix('/').or(is_named.then_some(value))?)?.try_into().ok()
+}
+
+/// For a cell that gives no prefix length: whether it was meant to.
+fn is_broken_mask(column: &str, value: &str) -> bool {
+    let is_length = |word: &str| LENGTH_WORDS.contains(&word);
+    let is_size = |word: &str| SIZE_WORDS.iter().any(|start| word.starts_with(start));
+    let is_filler = |word: &str| ["ip", "ipv4", "ipv6", "v4", "v6", "in", "of"].contains(&word);
+    // `cable-length` is about something else.
+    let is_about_size = words(column).all(|word| is_length(word) || is_size(word) || is_filler(word));
+    let starts_as_number = value.starts_with(|c: char| c.is_ascii_digit() || c == '/');
+    let is_formula_error = value.starts_with('#') && (value.ends_with(['!', '?']) || value == "#N/A");
+    if column.contains("mask") || (is_about_size && words(column).any(|word| is_length(word) && word != "prefix")) {
+        true
+    } else if is_about_size && words(column).any(is_length) {
+        // A prefix can also be a name, a network or a count of addresses.
+        is_formula_error || (starts_as_number && number(value).is_none() && address_of(value).is_err())
+    } else {
+        words(column).any(|word| is_length(word) || is_size(word))
+            && (is_formula_error || (is_about_size && starts_as_number && value.ends_with("bits")))
+    }
 }
 
 /// The networks that start at this address, and that a cell which is no certain mask could stand for.
@@ -172,6 +192,13 @@ fn a_mask_beside_a_network_address_makes_it_a_network() {
         ("10.60.0.0", "wildcard=0.0.0.255", Err("may mean 10.60.0.0/24;")),
         ("10.60.0.0", "network=10.60.0.0/23", Err("may mean 10.60.0.0/23;")),
         ("fd00::", "size=48", Err("may mean fd00::/48;")),
+        ("10.0.0.128", "prefix-length=#REF!", Err("is not a mask")),
+        ("10.0.0.128", "bits=26bits", Err("is not a mask")),
+        ("10.0.0.128", "len=tbd", Err("is not a mask")),
+        ("10.0.0.128", "length=260", Err("is not a mask")),
+        ("10.0.0.128", "prefix=26?", Err("is not a mask")),
+        ("10.0.0.128", "subnet=#N/A", Err("is not a mask")),
+        ("10.0.0.128", "cable-length=3m prefix=10.0.0.0/24 rack=#4", Ok("10.0.0.128/32")),
         ("10.0.0.0", "mask=64", Err("is not a mask")),
         ("10.0.0.0", "mask=24 bits=25", Err("two different masks")),
         ("10.0.0.10", "end-address=10.0.0.20", Err("are a range")),

@@ -10,6 +10,6 @@ mod workbook;
 mod write;
 
 pub use self::{
-    columns::{Header, Layout, Problem, Record},
+    columns::{Header, Layout, Problem, Reading, Record},
     write::{AllocationsCsv, write_pools},
 };

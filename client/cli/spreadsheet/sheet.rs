@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    row::{Row, Rows},
+    row::{Row, Table},
     text::{self, Text},
     workbook::{self, Workbook},
 };
@@ -37,8 +37,7 @@ impl Spreadsheet {
         opened.map_err(|problem| input::unreadable(path, problem))
     }
 
-    /// The header and the rows below it.
-    pub(super) fn split(&mut self, is_header: impl Fn(&Row) -> bool) -> Result<Option<(Row, Rows<'_>)>, String> {
+    pub(super) fn split(&mut self, is_header: impl Fn(&Row) -> bool) -> Result<Option<Table<'_>>, String> {
         match self {
             Self::Text(text) => text.split(is_header),
             Self::Workbook(workbook) => workbook.split(is_header),

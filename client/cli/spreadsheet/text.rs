@@ -7,12 +7,13 @@ use std::{
 
 use super::{
     cell,
-    row::{Row, Rows, find_header},
+    row::{Row, Rows, StrayQuote, Table, find_header, is_address},
 };
 use crate::input::{self, NOT_TEXT};
 
 pub const MOST_BYTES: u64 = 1 << 30;
 const DELIMITERS: [u8; 4] = *b",;\t|";
+const LINE_ENDS: [char; 2] = ['\r', '\n'];
 /// The header must be within this much, which is read once for each delimiter.
 const START_BYTES: u64 = 1 << 20;
 
@@ -38,13 +39,12 @@ impl Text {
         Ok(Self { start, rest })
     }
 
-    /// The header and the rows below it. The delimiter is the one that gives a header.
-    pub fn split(&mut self, is_header: impl Fn(&Row) -> bool) -> Result<Option<(Row, Rows<'_>)>, String> {
+    /// The delimiter is the one that gives a header.
+    pub fn split(&mut self, is_header: impl Fn(&Row) -> bool) -> Result<Option<Table<'_>>, String> {
         let gives_header =
-            |&delimiter: &u8| matches!(find_header(&mut rows(&*self.start, delimiter), &is_header), Ok(Some(_)));
+            |&delimiter: &u8| matches!(find_header(rows(&*self.start, delimiter), &is_header), Ok(Some(_)));
         let Some(delimiter) = DELIMITERS.into_iter().find(gives_header) else { return Ok(None) };
-        let mut rows = rows(self.start.as_slice().chain(&mut self.rest), delimiter);
-        Ok(find_header(&mut rows, is_header)?.map(|header| (header, rows)))
+        find_header(rows(self.start.as_slice().chain(&mut self.rest), delimiter), is_header)
     }
 }
 
@@ -75,9 +75,10 @@ fn rows<'a>(source: impl Read + 'a, delimiter: u8) -> Rows<'a> {
             _ => return Err(NOT_TEXT.into()),
         }
         let length = (reader.position().byte() - start) as usize;
-        let (mut has_started, mut is_quoted) = (false, false);
+        let (mut has_started, mut is_quoted, mut starts_quoted) = (false, false, false);
         number += 1;
         for byte in reader.get_mut().unclaimed.drain(..length) {
+            starts_quoted |= !has_started && byte == b'"';
             has_started |= !b"\r\n".contains(&byte);
             // The reader skips empty lines, and may stop between a CR and its LF.
             number += usize::from(!has_started && (previous, byte) != (b'\r', b'\n'));
@@ -85,9 +86,29 @@ fn rows<'a>(source: impl Read + 'a, delimiter: u8) -> Rows<'a> {
             previous = byte;
         }
         let cells = record.iter().enumerate().filter_map(|(at, text)| Some((at, cell::read(text)?))).collect();
-        Ok(Some(Row { number, cells, has_open_quote: is_quoted && record.as_slice().contains(['\r', '\n']) }))
+        let stray_quote = match record.as_slice().contains(LINE_ENDS) {
+            false => None,
+            true if is_quoted => Some(StrayQuote::NeverClosed),
+            // A program that quotes every cell, as `-o csv` does, leaves no stray quote.
+            true if starts_quoted => hidden_row(&record, delimiter).map(|_| StrayQuote::MayHideRow),
+            true => hidden_row(&record, delimiter),
+        };
+        Ok(Some(Row { number, cells, stray_quote }))
     };
     Box::new(std::iter::from_fn(move || next().transpose()))
+}
+
+fn hidden_row(record: &csv::StringRecord, delimiter: u8) -> Option<StrayQuote> {
+    let is_address_column = Vec::from_iter(record.iter().map(is_address));
+    let cells = record.iter().enumerate().filter(|(_, cell)| cell.contains(LINE_ENDS));
+    let lines = cells.flat_map(|(at, cell)| cell.split(LINE_ENDS).map(move |line| (at, line)));
+    let judge = |(at, line): (usize, &str)| {
+        let addresses = Vec::from_iter(line.split(char::from(delimiter)).map(is_address));
+        let has_same_shape = addresses.len() > at && addresses.iter().zip(&is_address_column).any(|(&a, &b)| a && b);
+        let kind = if has_same_shape { StrayQuote::HidesRow } else { StrayQuote::MayHideRow };
+        (addresses.len() > 1 && addresses.contains(&true)).then_some(kind)
+    };
+    lines.filter_map(judge).max()
 }
 
 #[test]

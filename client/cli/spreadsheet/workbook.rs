@@ -1,16 +1,17 @@
 //! The rows of an .xlsx or .xls file.
 
 use std::{
+    collections::{BTreeMap, HashMap},
     fmt::Display,
     io::{Cursor, Read},
 };
 
-use calamine::{Data, Reader, SheetType, Sheets, Xls, Xlsx};
+use calamine::{Data, Dimensions, Reader, SheetType, Sheets, Xls, Xlsx};
 use cidrd::wire::listed;
 
 use super::{
     cell,
-    row::{Row, Rows, find_header},
+    row::{Row, Rows, Table, find_header},
     text::too_large,
 };
 use crate::terminal::note;
@@ -53,11 +54,11 @@ impl Workbook {
         Ok(Self { file, names })
     }
 
-    /// The header and the rows below it. The sheet is the one that has a header.
-    pub fn split(&mut self, is_header: impl Fn(&Row) -> bool) -> Result<Option<(Row, Rows<'_>)>, String> {
+    /// The sheet is the one that has a header.
+    pub fn split(&mut self, is_header: impl Fn(&Row) -> bool) -> Result<Option<Table<'_>>, String> {
         let (mut found, mut skipped) = (Vec::new(), Vec::new());
         for name in self.names.clone() {
-            if find_header(&mut self.rows(&name)?, &is_header)?.is_some() {
+            if find_header(self.rows(&name)?, &is_header)?.is_some() {
                 found.push(name);
             } else if self.rows(&name)?.next().is_some() {
                 skipped.push(name);
@@ -71,8 +72,12 @@ impl Workbook {
         if !skipped.is_empty() {
             note(format_args!("these sheets have no such header, and are left out: {}", quoted(&skipped)));
         }
-        let mut rows = self.rows(name)?;
-        Ok(find_header(&mut rows, is_header)?.map(|header| (header, rows)))
+        let merged = match &mut self.file {
+            Sheets::Xlsx(file) => file.merge_cells_by_sheet_name(name).map_err(damaged)?,
+            Sheets::Xls(file) => file.merge_cells_by_sheet_name(name).map_err(damaged)?,
+            _ => unreachable!("only these two are opened"),
+        };
+        find_header(fill_merged(self.rows(name)?, &merged), is_header)
     }
 
     fn rows(&mut self, sheet: &str) -> Result<Rows<'_>, String> {
@@ -108,8 +113,34 @@ fn rows_of<'a>(cells: impl Iterator<Item = Result<Cell, String>> + 'a) -> Rows<'
             while let Some(Ok((_, column, text))) = cells.next_if(|next| next.as_ref().is_ok_and(|it| it.0 == row)) {
                 found.push((column, text));
             }
-            Row { number: row + 1, cells: found, has_open_quote: false }
+            Row { number: row + 1, cells: found, stray_quote: None }
         }))
+    }))
+}
+
+/// A merged cell is stored only in its top left corner. It counts for each of its rows, in its first column.
+fn fill_merged<'a>(rows: Rows<'a>, merged: &[Dimensions]) -> Rows<'a> {
+    let region = |&Dimensions { start: (top, left), end: (bottom, _) }: &Dimensions| {
+        (top < bottom).then_some(((top as usize + 1, left as usize), bottom as usize + 1))
+    };
+    let last_rows: HashMap<_, _> = merged.iter().filter_map(region).collect();
+    if last_rows.is_empty() {
+        return rows;
+    }
+    // By column: the last row, and the text.
+    let mut open = BTreeMap::<usize, (usize, String)>::new();
+    Box::new(rows.map(move |row| {
+        let mut row = row?;
+        open.retain(|_, (last, _)| row.number <= *last);
+        let mut cells = BTreeMap::from_iter(open.iter().map(|(&column, (_, text))| (column, text.clone())));
+        for (column, text) in row.cells {
+            if let Some(&last) = last_rows.get(&(row.number, column)) {
+                open.insert(column, (last, text.clone()));
+            }
+            cells.insert(column, text);
+        }
+        row.cells = cells.into_iter().collect();
+        Ok(row)
     }))
 }
 

@@ -3,23 +3,24 @@
 //! A file has prefixes, which become pools; addresses, which become allocations; or ranges, which become exclusions.
 //! Each run compares its file with the server, so files may come in any order, and again.
 
+mod containers;
+mod earlier;
 mod owners;
+mod placeholder;
 mod plan;
 mod save;
 mod source;
 mod spaces;
 mod summary;
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
-use cidrd::{
-    AdoptRequest, Allocation, Pool,
-    wire::{listed, string},
-};
+use cidrd::{AdoptRequest, Allocation, wire::listed};
 
 use self::{
+    earlier::Placement,
     plan::{Draft, Plan},
-    source::{Address, Contents, IMPORTED_LABEL, Reader, Rows},
+    source::{Address, Contents, Reader, Rows},
     spaces::{Spaces, VRF_LABEL},
     summary::{Effect, Summary},
 };
@@ -34,7 +35,7 @@ use crate::{
     failure::Failure,
     output::Format,
     session::Session,
-    spreadsheet::Layout,
+    spreadsheet::{Header, Layout},
     tables,
     terminal::{escaped, note, write},
 };
@@ -45,15 +46,19 @@ pub struct Export<'a> {
     pub source: Source,
     /// VRFs, each with the space that was chosen for it.
     pub vrfs: &'a [(String, String)],
+    pub allows_second_space: bool,
 }
 
 /// `common` has what the flags say of every row.
 pub async fn run(session: &Session, export: Export<'_>, common: &AdoptRequest) -> Result<(), Failure> {
+    export.check_columns()?;
     let mut report = Report::new(export.path);
     let pools = session.client.list_pools(None).await?.items;
-    let (contents, Rows { prefixes, mut addresses, ranges, folders }) = export.read(session, &pools, &mut report)?;
+    let earlier = earlier::placements(session, &pools).await?;
+    let (contents, Rows { prefixes, mut addresses, ranges, folders }) = export.read(session, &earlier, &mut report)?;
     let (mut plan, mut summary) = (Plan::new(pools, common), Summary::new(contents, folders));
     plan.add_prefixes(prefixes, &mut report, &mut summary);
+    containers::exclude_vrf_prefixes(&mut plan, &mut report);
     plan.add_ranges(ranges, &mut report, &mut summary);
     owners::drop_repeats(&mut addresses, &mut report, &mut summary);
     addresses.iter().for_each(|address| place(address, &mut plan, &mut report));
@@ -77,25 +82,49 @@ pub async fn run(session: &Session, export: Export<'_>, common: &AdoptRequest) -
 }
 
 impl Export<'_> {
-    fn read(&self, session: &Session, pools: &[Pool], report: &mut Report) -> Result<(Contents, Rows), Failure> {
-        let Self { path, layout, source, vrfs } = *self;
-        let imported = pools.iter().filter(|pool| pool.spec.labels.get(IMPORTED_LABEL).is_some());
-        let mut reader = Reader { source, spaces: Spaces::new(&session.space, vrfs, imported), rows: Rows::default() };
-        let read = layout.read(
-            path,
-            |it| source.contents(it).is_some(),
-            source.expected_header(),
-            |it| reader.read(it, report),
-        );
-        let (header, problems) = read.inspect_err(|_| note("nothing was adopted"))?;
-        report.problems = problems;
+    /// These names mean something only in a plain sheet. Here they would quietly become labels.
+    fn check_columns(&self) -> Result<(), Failure> {
+        let (host, network) = match self.source {
+            Source::Netbox => ("dns-name", "prefix or ip-address"),
+            Source::Phpipam => ("hostname", "subnet or ip-address"),
+        };
+        let names = [("owner", host), ("space", VRF_LABEL), ("cidr", network)];
+        let mut names = names.into_iter().chain((self.source == Source::Netbox).then_some(("mask", "")));
+        match names.find(|(name, _)| self.layout.gives_name(name)) {
+            Some((name, "")) => Err(Failure::input(format!(
+                "with --from netbox, no column is read as {name}; write each length after a /"
+            ))),
+            Some((name, instead)) => {
+                Err(Failure::input(format!("with --from, no column is read as {name}; name it {instead} in --column")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn read(
+        &self,
+        session: &Session,
+        earlier: &BTreeSet<Placement>,
+        report: &mut Report,
+    ) -> Result<(Contents, Rows), Failure> {
+        let Self { path, layout, source, .. } = *self;
+        let mut reader = Reader::new(source, Spaces::new(&session.space, self, earlier));
+        let is_header = |header: &Header| !source.possible_contents(header).is_empty();
+        let read = layout.read(path, is_header, source.expected_header(), |it| reader.read(it, report));
+        let header = report.add(read)?;
+        let contents = source.contents(&header).map_err(|problem| {
+            note("nothing was adopted");
+            Failure::input(format!("{}: {problem}", report.place(Some(header.row))))
+        })?;
+        if source == Source::Netbox && contents == Contents::Prefixes && !header.has("status") {
+            note("warning: the file has no column Status, so each prefix that has others inside counts as a container");
+        }
         if !header.has(VRF_LABEL) {
             note(format_args!("warning: the file has no column VRF, so every row goes to the space {}", session.space));
         }
         for vrf in reader.spaces.unused_choices() {
             note(format_args!("warning: --vrf names {vrf:?}, which no row has"));
         }
-        let contents = source.contents(&header).expect("that made it the header");
         if contents == Contents::Ranges {
             note("an exclusion is only its addresses, so the other columns are not kept");
         }
@@ -132,6 +161,9 @@ async fn record(
             true => Effect::Changed,
         };
         (0..rows).for_each(|_| summary.count(&entry.space, effect));
+        if effect == Effect::Unchanged {
+            recording.warn_of_expiry(entry, report);
+        }
         effect != Effect::Unchanged
     });
     let recorded = |Entry { row, space, owner, blocks, .. }: &Entry, _: Allocation| {
@@ -146,7 +178,8 @@ fn describe(Draft { spec, current, replaces, row }: &Draft) -> String {
         (None, Some(parent)) => format!("new, of {}, inside {parent}", spec.kind),
         (None, None) => format!("new, of {}", spec.kind),
     };
-    let replaced = string(replaces.as_ref().map(|placeholder| format!(", in place of {}", placeholder.spec.name)));
+    let replaced = listed(replaces.iter().map(|placeholder| &placeholder.spec.name));
+    let replaced = if replaces.is_empty() { String::new() } else { format!(", in place of {replaced}") };
     format!("row {}: pool {} in space {}: {what}{replaced}", row.unwrap_or_default(), spec.name, spec.space)
 }
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, rc::Rc};
 use cidrd::{Cidr, Labels, pool_document::add_missing};
 
 use super::{
-    source::{Address, IMPORTED_LABEL},
+    source::{Address, IMPORTED_LABEL, LABEL_BYTES},
     summary::{Effect, Summary},
 };
 use crate::adopt::{
@@ -15,6 +15,8 @@ use crate::adopt::{
 };
 
 const NO_HOST: &str = "unnamed";
+/// The server's limit.
+const MOST_LABELS: usize = 64;
 
 /// What [`entries`] must know of the server.
 pub fn questions(addresses: &[Address]) -> impl Iterator<Item = (Rc<str>, Question)> {
@@ -55,7 +57,7 @@ pub fn entries(mut addresses: Vec<Address>, held: &Held, report: &mut Report) ->
     entries.dedup_by(|ipv6, ipv4| {
         let is_pair = (&ipv6.space, &ipv6.owner) == (&ipv4.space, &ipv4.owner);
         if is_pair {
-            (ipv4.row, ipv4.notes) = (ipv4.row.min(ipv6.row), paired(&ipv4.notes, &ipv6.notes));
+            (ipv4.row, ipv4.notes) = (ipv4.row.min(ipv6.row), paired(&ipv4.notes, ipv6, report));
             ipv4.blocks.append(&mut ipv6.blocks);
         }
         is_pair
@@ -74,6 +76,8 @@ pub fn keep_other_family(entry: &mut Entry, held: &Held) {
 /// For addresses that are sorted by space, host and interface.
 fn owners(addresses: &[Address], held: &Held, report: &mut Report) -> Vec<Rc<str>> {
     let (imported, mut owners) = (imported_holders(held), Vec::with_capacity(addresses.len()));
+    // The device `a/b` and the interface `b` of `a` want one name. This has a row of those that got it.
+    let mut claims = HashMap::new();
     for of_host in addresses.chunk_by(|a, b| (&a.space, &a.host) == (&b.space, &b.host)) {
         for of_interface in of_host.chunk_by(|a, b| a.interface == b.interface) {
             for address in of_interface {
@@ -94,10 +98,19 @@ fn owners(addresses: &[Address], held: &Held, report: &mut Report) -> Vec<Rc<str
                     Some(holder)
                 });
                 let [host, interface, _] = &names;
-                let short = [(host, of_host), (interface, of_interface)].into_iter().find_map(|(name, sharers)| {
-                    name.as_ref().filter(|name| fit_one_owner(sharers) && blocks_of(name).is_none())
-                });
-                owners.push(holder.or(short).cloned().unwrap_or_else(|| by_address(address)));
+                let mut claim = |name: &Rc<str>, row: usize| match name.rsplit_once('/') {
+                    None => true,
+                    // It is the last resort of that address.
+                    Some((_, end)) if cidrd::parse_address(end).is_ok() => false,
+                    Some(_) => *claims.entry((&address.space, name.clone())).or_insert(row) == row,
+                };
+                let short = || {
+                    [(host, of_host), (interface, of_interface)].into_iter().find_map(|(name, sharers)| {
+                        let name = name.as_ref().filter(|name| fit_one_owner(sharers) && blocks_of(name).is_none())?;
+                        claim(name, sharers[0].row).then_some(name)
+                    })
+                };
+                owners.push(holder.or_else(short).cloned().unwrap_or_else(|| by_address(address)));
             }
         }
     }
@@ -139,20 +152,23 @@ fn by_address(Address { host, address, .. }: &Address) -> Rc<str> {
 }
 
 /// The notes of one owner's two rows. Where they differ, the IPv6 row's get labels of their own.
-fn paired(ipv4: &Notes, ipv6: &Notes) -> Notes {
-    let mut labels: Labels = ipv4.labels().collect();
-    for (key, value) in ipv6.labels() {
-        let differs = labels.get(key).is_some_and(|other| other != value);
-        labels.insert(if differs { format!("ipv6-{key}") } else { key.to_owned() }, value);
-    }
-    let description = match (ipv4.description(), ipv6.description()) {
-        ("", text) | (text, "") => text,
-        (first, second) => {
-            if first != second {
-                labels.insert("ipv6-description", second);
-            }
-            first
-        }
+fn paired(ipv4: &Notes, Entry { row, notes: ipv6, .. }: &Entry, report: &mut Report) -> Notes {
+    let mut labels: Labels = ipv6.labels().chain(ipv4.labels()).collect();
+    let (description, other) = match (ipv4.description(), ipv6.description()) {
+        ("", text) | (text, "") => (text, None),
+        (first, second) => (first, (first != second).then_some(("description", second))),
     };
+    let differing = Vec::from_iter(ipv6.labels().filter(|&(key, value)| labels.get(key) != Some(value)));
+    for (column, value) in other.into_iter().chain(differing) {
+        let key = format!("ipv6-{column}");
+        if !Labels::is_valid_key(&key) || labels.iter().len() >= MOST_LABELS {
+            report.warn(*row, format!("the column {column} is kept only from the IPv4 row, since {key} does not fit"));
+            continue;
+        }
+        if value.len() > LABEL_BYTES {
+            report.warn(*row, format!("only the first {LABEL_BYTES} bytes of the column {column} are kept"));
+        }
+        labels.insert(key, &value[..value.floor_char_boundary(LABEL_BYTES)]);
+    }
     Notes::new(description, &labels)
 }

@@ -1,10 +1,14 @@
 //! The pools as a file would leave them. No I/O.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use cidrd::{AdoptRequest, Cidr, Pool, PoolKind, PoolSpec, Span, cidr_index::CidrIndex};
 
 use super::{
+    placeholder,
     source::{IMPORTED_LABEL, Prefix, Range},
     summary::{Effect, Summary},
 };
@@ -13,16 +17,13 @@ use crate::adopt::report::Report;
 /// A container that is too small for the usual block size is divided into 2^4 blocks.
 const SMALL_CONTAINER_BITS: u8 = 4;
 
-/// Starts the name of a pool that only keeps the exclusions of ranges that came before their prefix.
-const PLACEHOLDER: &str = "ranges-";
-
 /// A pool as it is to be.
 pub struct Draft {
     pub spec: PoolSpec,
     /// `None` for a new pool.
     pub current: Option<Pool>,
-    /// A placeholder, which is deleted as this new pool takes its range.
-    pub replaces: Option<Pool>,
+    /// Placeholders, which are deleted as this new pool takes their ranges.
+    pub replaces: Vec<Pool>,
     /// The first row that changes it.
     pub row: Option<usize>,
 }
@@ -46,7 +47,7 @@ impl<'a> Plan<'a> {
     pub fn new(pools: Vec<Pool>, common: &'a AdoptRequest) -> Self {
         let mut plan = Self { common, drafts: Vec::new(), spaces: HashMap::new() };
         for pool in pools {
-            plan.push(Draft { spec: pool.spec.clone(), current: Some(pool), replaces: None, row: None });
+            plan.push(Draft { spec: pool.spec.clone(), current: Some(pool), replaces: Vec::new(), row: None });
         }
         plan
     }
@@ -54,6 +55,24 @@ impl<'a> Plan<'a> {
     /// Those to update, and then those to create, parents first.
     pub fn changes(&self) -> impl Iterator<Item = &Draft> {
         self.drafts.iter().filter(|draft| draft.row.is_some())
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Draft> {
+        self.drafts.iter()
+    }
+
+    /// The innermost pool that contains `cidr`.
+    pub fn home(&self, space: &str, cidr: Cidr) -> Option<&Draft> {
+        Some(&self.drafts[self.home_of(space, cidr.into())?])
+    }
+
+    /// In address order.
+    pub fn ranges_within(&self, space: &str, cidr: Cidr) -> impl Iterator<Item = Cidr> {
+        self.within(space, cidr).map(|(range, _)| range)
+    }
+
+    pub fn exclude(&mut self, space: &str, name: &str, row: usize, spans: Vec<Span>) {
+        self.edit(self.spaces[space].by_name[name], row).exclusions.extend(spans);
     }
 
     /// The pool, its parent, and so on up.
@@ -70,7 +89,8 @@ impl<'a> Plan<'a> {
     }
 
     pub fn add_prefixes(&mut self, mut prefixes: Vec<Prefix>, report: &mut Report, summary: &mut Summary) {
-        prefixes.sort_by(|a, b| (&a.space, a.cidr).cmp(&(&b.space, b.cidr)));
+        // Of the rows of one prefix, one that is no container counts, since no block may be granted out of a live subnet.
+        prefixes.sort_by(|a, b| (&a.space, a.cidr, a.is_container).cmp(&(&b.space, b.cidr, b.is_container)));
         prefixes.dedup_by(|repeat, first| {
             let is_repeat = (&repeat.space, repeat.cidr) == (&first.space, first.cidr);
             if is_repeat {
@@ -81,10 +101,8 @@ impl<'a> Plan<'a> {
             is_repeat
         });
         for (at, prefix) in prefixes.iter().enumerate() {
-            // In address order, the next prefix is inside this one if any later one is.
-            let has_inner =
-                prefixes.get(at + 1).is_some_and(|it| it.space == prefix.space && prefix.cidr.contains(it.cidr));
-            let effect = self.add_prefix(prefix, pool_name(prefix.cidr), has_inner, report).unwrap_or_else(|why| {
+            let later = &prefixes[at + 1..];
+            let effect = self.add_prefix(prefix, pool_name(prefix.cidr), later, report).unwrap_or_else(|why| {
                 report.warn(prefix.row, format!("left out, since {why}"));
                 Effect::LeftOut
             });
@@ -97,8 +115,8 @@ impl<'a> Plan<'a> {
         for Range { span, subnet } in ranges {
             let Prefix { row, space, cidr, .. } = &subnet;
             if self.home_of(space, span).is_none() {
-                let name = format!("{PLACEHOLDER}{}", pool_name(*cidr));
-                match self.add_prefix(&subnet, name.clone(), false, report) {
+                let name = placeholder::name(*cidr);
+                match self.add_prefix(&subnet, name.clone(), &[], report) {
                     Ok(_) => report.warn(*row, format!("in no pool, so {name} keeps it until its prefix is imported")),
                     // Left out, its addresses could be granted.
                     Err(why) => report.problems.push((*row, format!("no pool contains {span}, and {why}"))),
@@ -128,43 +146,49 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// `has_inner` tells if the file has prefixes inside it. Fails with why it gets no pool.
+    /// `later` has the prefixes that are still to come, in order. Fails with why it gets no pool.
     fn add_prefix(
         &mut self,
         prefix: &Prefix,
         name: String,
-        mut has_inner: bool,
+        later: &[Prefix],
         report: &mut Report,
     ) -> Result<Effect, String> {
         let Prefix { row, ref space, cidr, .. } = *prefix;
-        let replaces = self.take_placeholder(space, cidr);
-        let home = self.home_of(space, cidr.into());
-        if let Some(at) = home.filter(|&at| self.drafts[at].spec.ranges.contains(&cidr)) {
+        let (placeholders, others) = self.pools_inside(space, cidr);
+        let is_its_own = |&at: &usize| self.drafts[at].spec.ranges.contains(&cidr) && !placeholders.contains(&at);
+        if let Some(at) = self.home_of(space, cidr.into()).filter(is_its_own) {
             return self.refresh(at, prefix, report);
         }
-        let inner = self.spaces.get(&**space).into_iter().flat_map(|space| space.by_range.within(cidr));
-        for (_, &at) in inner {
+        for &at in &others {
             let PoolSpec { name, ranges, .. } = &self.drafts[at].spec;
             if let Some(outside) = ranges.iter().find(|&&range| !cidr.contains(range)) {
                 return Err(format!("{cidr} would hold only part of the pool {name}, which also has {outside}"));
             }
-            has_inner = true;
         }
         let mut spec = PoolSpec::new(name, [cidr]);
         if self.named(space, &spec.name).is_some() {
             report.problems.push((row, format!("the pool {} exists, and does not have {cidr}", spec.name)));
             return Ok(Effect::LeftOut);
         }
-        let parent = home.map(|at| &self.drafts[at].spec);
-        (spec.space, spec.parent, spec.paused) = (space.to_string(), parent.map(|it| it.name.clone()), true);
-        if let Some(subnet) = parent.filter(|parent| parent.kind == PoolKind::Addresses) {
+        // In address order, the next prefix is inside this one if any later one is.
+        let has_inner = later.first().is_some_and(|it| it.space == *space && cidr.contains(it.cidr));
+        let is_container = prefix.is_container.unwrap_or(has_inner || !others.is_empty());
+        let replaces = self.take_placeholders(prefix, placeholders, if is_container { later } else { &[] });
+        let parent = self.home(space, cidr);
+        (spec.space, spec.parent, spec.paused) = (space.to_string(), parent.map(|it| it.spec.name.clone()), true);
+        spec.draining = prefix.is_closed;
+        if let Some(subnet) = parent.map(|it| &it.spec).filter(|parent| parent.kind == PoolKind::Addresses) {
             report.warn(row, format!("made a slice of the address pool {}, with its mask and gateway", subnet.name));
             spec.kind = PoolKind::Addresses;
             // On the wire it may well be a subnet of its own.
             spec.exclusions = spec.reserved_addresses().map(|edge| Cidr::from(edge).into()).collect();
-        } else if has_inner || prefix.is_container == Some(true) {
-            if prefix.is_container == Some(false) {
-                report.warn(row, "made a pool of blocks though it is no container, since it has prefixes inside");
+        } else if is_container || !others.is_empty() {
+            if !is_container {
+                // As slices, those pools would change their hosts' mask and gateway.
+                let why = "since it is no container, and the pools that are already inside it cannot become its slices";
+                report.warn(row, format!("made a draining pool of blocks, which grants nothing, {why}"));
+                spec.draining = true;
             }
             let (family, length) = (cidr.family(), cidr.prefix_length());
             if length >= spec.prefix_length(family) {
@@ -173,37 +197,65 @@ impl<'a> Plan<'a> {
         } else {
             spec.kind = PoolKind::Addresses;
         }
-        let is_in_drain = |it: &PoolSpec| it.draining || it.draining_ranges.iter().any(|range| range.overlaps(cidr));
-        if prefix.is_closed {
+        self.describe(&mut spec, prefix);
+        // A placeholder's drain says nothing about the prefixes inside it.
+        let above = parent.and_then(|parent| self.lineage(parent).find(|it| !placeholder::is_untouched(&it.spec)));
+        let is_in_drain = |it: &&PoolSpec| it.draining || it.draining_ranges.iter().any(|range| range.overlaps(cidr));
+        if prefix.is_closed && !placeholder::is_untouched(&spec) {
             report
                 .warn(row, "made a draining pool, which grants nothing, since it is deprecated or marked as utilized");
-        } else if let Some(parent) = parent.filter(|parent| is_in_drain(parent)) {
+        } else if let Some(parent) = above.map(|it| &it.spec).filter(is_in_drain) {
             report.warn(row, format!("made a draining pool, since its parent {} drains", parent.name));
+            spec.draining = true;
         }
-        spec.draining = prefix.is_closed || parent.is_some_and(is_in_drain);
-        self.describe(&mut spec, prefix);
         spec.exclusions.extend(replaces.iter().flat_map(|placeholder| &placeholder.spec.exclusions));
         self.push(Draft { spec, current: None, replaces, row: Some(row) });
         Ok(Effect::Added)
     }
 
-    /// One that was resumed or has children may be relied on by name, so it stays.
-    fn take_placeholder(&mut self, space: &str, cidr: Cidr) -> Option<Pool> {
-        let pool = self.named(space, &format!("{PLACEHOLDER}{}", pool_name(cidr)))?.current.clone()?;
-        let space = self.spaces.get_mut(space)?;
-        let is_untouched =
-            pool.spec.paused && pool.spec.ranges == [cidr] && pool.spec.labels.get(IMPORTED_LABEL).is_some();
-        if !is_untouched || space.by_range.within(cidr).nth(1).is_some() {
-            return None;
+    /// In address order, the untouched placeholders that hold no other kind of pool. Then the rest.
+    fn pools_inside(&self, space: &str, cidr: Cidr) -> (Vec<usize>, BTreeSet<usize>) {
+        let is_placeholder =
+            |at: usize| self.drafts[at].current.is_some() && placeholder::is_untouched(&self.drafts[at].spec);
+        let (mut placeholders, mut others) = (Vec::new(), BTreeSet::new());
+        for (range, at) in self.within(space, cidr) {
+            if is_placeholder(at) && self.within(space, range).all(|(_, inner)| is_placeholder(inner)) {
+                placeholders.push(at);
+            } else {
+                others.insert(at);
+            }
         }
-        space.by_range.remove(cidr, space.by_name.remove(&pool.spec.name)?);
-        Some(pool)
+        (placeholders, others)
+    }
+
+    /// Leaves those that lie in one of the `later` prefixes, so that each exclusion goes to the innermost pool.
+    fn take_placeholders(&mut self, prefix: &Prefix, placeholders: Vec<usize>, later: &[Prefix]) -> Vec<Pool> {
+        let is_later = |cidr| later.binary_search_by(|it| (&it.space, it.cidr).cmp(&(&prefix.space, cidr))).is_ok();
+        let (mut taken, mut outermost) = (Vec::new(), None::<Cidr>);
+        for (at, pool) in placeholders.iter().filter_map(|&at| Some((at, self.drafts[at].current.as_ref()?))) {
+            let range = pool.spec.ranges[0];
+            if outermost.is_none_or(|outer| !outer.contains(range)) {
+                let lengths = prefix.cidr.prefix_length()..=range.prefix_length();
+                if lengths.filter_map(|length| Cidr::around(range.address(), length)).any(is_later) {
+                    continue;
+                }
+                outermost = Some(range);
+            }
+            let space = self.spaces.get_mut(&*prefix.space).expect("it has this pool");
+            space.by_name.remove(&pool.spec.name);
+            space.by_range.remove(range, at);
+            taken.push(pool.clone());
+        }
+        taken
     }
 
     /// For a prefix that has its pool. Whether that grants is now up to its operators, so only its notes change.
     fn refresh(&mut self, at: usize, prefix: &Prefix, report: &mut Report) -> Result<Effect, String> {
         let mut spec = self.drafts[at].spec.clone();
         let name = spec.name.clone();
+        if placeholder::is_untouched(&spec) {
+            return Err(format!("{name} has {} and has children; it drains until `cidrctl pool reopen`", prefix.cidr));
+        }
         if prefix.is_closed && !spec.draining {
             report.warn(prefix.row, format!("deprecated or marked as utilized, but the pool {name} does not drain"));
         }
@@ -213,8 +265,13 @@ impl<'a> Plan<'a> {
         if prefix.is_container == Some(true) && spec.kind == PoolKind::Addresses {
             report.warn(prefix.row, format!("a container, but {name} is an address pool, and a pool keeps its kind"));
         }
-        if name.starts_with(PLACEHOLDER) {
-            report.warn(prefix.row, format!("stays the pool of blocks {name}, since that was resumed or has children"));
+        if name == placeholder::name(prefix.cidr) {
+            report.warn(prefix.row, format!("stays the pool of blocks {name}, since that was reopened"));
+        } else if prefix.is_container == Some(false) && spec.kind == PoolKind::Blocks && !spec.draining {
+            report.warn(
+                prefix.row,
+                format!("no container, but {name} grants blocks, and a pool keeps its kind; drain it"),
+            );
         }
         self.describe(&mut spec, prefix);
         if spec == self.drafts[at].spec {
@@ -245,6 +302,11 @@ impl<'a> Plan<'a> {
         ranges.map(|(range, &at)| (range, at))
     }
 
+    fn within(&self, space: &str, cidr: Cidr) -> impl Iterator<Item = (Cidr, usize)> {
+        let ranges = self.spaces.get(space).into_iter().flat_map(move |space| space.by_range.within(cidr));
+        ranges.map(|(range, &at)| (range, at))
+    }
+
     fn edit(&mut self, at: usize, row: usize) -> &mut PoolSpec {
         self.drafts[at].row.get_or_insert(row);
         &mut self.drafts[at].spec
@@ -259,7 +321,7 @@ impl<'a> Plan<'a> {
 }
 
 /// `10.1.0.0-16` or `2001-db8-1-48`. A name can have no `/` or `:`, and cannot start with `-`.
-fn pool_name(cidr: Cidr) -> String {
+pub fn pool_name(cidr: Cidr) -> String {
     let address = cidr.address().to_string();
     let zero = if address.starts_with(':') { "0" } else { "" };
     format!("{zero}{}-{}", address.trim_end_matches(':').replace(':', "-"), cidr.prefix_length())

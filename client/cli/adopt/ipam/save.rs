@@ -1,8 +1,16 @@
 //! Sending a plan's changes to the server.
 
-use cidrd::{ApplyPoolsRequest, CreatePoolRequest, DeletePoolRequest, Error, Reason, UpdatePoolRequest};
+use std::collections::BTreeMap;
 
-use super::plan::{Draft, Plan};
+use cidrd::{
+    AppliedPools, ApplyPoolsRequest, Client, CreatePoolRequest, DeletePoolRequest, Error, Operation, Outcome,
+    PoolField, Reason, UpdatePoolRequest,
+};
+
+use super::{
+    placeholder,
+    plan::{Draft, Plan},
+};
 use crate::{adopt::report::Report, bulk::warn_of_parts, failure::Failure, session::Session, terminal::note};
 
 /// Changes that have passed a dry run.
@@ -19,9 +27,10 @@ pub async fn check<'a>(session: &Session, plan: &'a Plan<'a>, report: &mut Repor
         let (part, after) = rest.split_at(most.min(rest.len()));
         // A dry run does not see the parts before it. In address order, the parents that it lacks are those of its first pool.
         let parents = plan.lineage(first).skip(1).filter(|parent| parent.current.is_none());
-        match trial.apply_pools(request(parents.chain(part.iter().copied()))).await {
+        match apply(&trial, plan, &Vec::from_iter(parents.chain(part.iter().copied()))).await {
             Ok(applied) => {
-                for saved in applied.created {
+                // The warnings are about granting, which a placeholder never does.
+                for saved in applied.created.into_iter().filter(|it| !placeholder::is_untouched(&it.pool.spec)) {
                     let row = plan.named(&saved.pool.spec.space, &saved.pool.spec.name).and_then(|draft| draft.row);
                     saved.warnings.into_iter().for_each(|warning| report.warn(row.unwrap_or_default(), warning));
                 }
@@ -43,7 +52,7 @@ impl Checked<'_> {
     pub async fn save(&self, session: &Session, report: &Report<'_>) -> Result<(), Failure> {
         let mut saved = 0;
         for part in self.parts.iter().filter(|_| !session.dry_run) {
-            if let Err(error) = session.client.apply_pools(request(part.iter().copied())).await {
+            if let Err(error) = apply(&session.client, self.plan, part).await {
                 let doubt =
                     if error.is_unavailable() { format!(", and perhaps {} more", part.len()) } else { String::new() };
                 let total = self.plan.changes().count();
@@ -56,10 +65,34 @@ impl Checked<'_> {
     }
 }
 
+/// The server carves no open pool from one that drains. So a placeholder that gets a child is open within the transaction.
+async fn apply(client: &Client, plan: &Plan<'_>, drafts: &[&Draft]) -> Result<AppliedPools, Error> {
+    let parents = drafts.iter().filter(|it| it.current.is_none()).filter_map(|it| plan.lineage(it).nth(1));
+    let placeholders = parents.map(|it| &it.spec).filter(|spec| placeholder::is_untouched(spec));
+    let placeholders = BTreeMap::from_iter(placeholders.map(|spec| ((&spec.space, &spec.name), spec)));
+    let mut request = request(drafts.iter().copied());
+    if placeholders.is_empty() {
+        return client.apply_pools(request).await;
+    }
+    let mut drain = ApplyPoolsRequest::default();
+    drain
+        .update
+        .extend(placeholders.into_values().map(|spec| UpdatePoolRequest::new(spec.clone(), [PoolField::Draining])));
+    for mut open in drain.update.iter().cloned() {
+        open.spec.draining = false;
+        request.update.push(open);
+    }
+    let outcomes = client.transact([request, drain].map(Operation::from)).await?;
+    match outcomes.into_iter().next() {
+        Some(Outcome::ApplyPools(applied)) => Ok(applied),
+        _ => Ok(AppliedPools::default()),
+    }
+}
+
 fn request<'a>(drafts: impl Iterator<Item = &'a Draft>) -> ApplyPoolsRequest {
     let mut request = ApplyPoolsRequest::default();
     for Draft { spec, current, replaces, .. } in drafts {
-        if let Some(placeholder) = replaces {
+        for placeholder in replaces {
             let mut delete = DeletePoolRequest::new(&spec.space, &placeholder.spec.name);
             delete.revision = Some(placeholder.revision.clone());
             request.delete.push(delete);

@@ -4,7 +4,7 @@ use std::{net::IpAddr, rc::Rc};
 
 use cidrd::{AddressError, Cidr, Labels, Span, wire::excerpt};
 
-use super::spaces::{Spaces, VRF_LABEL};
+use super::spaces::{SECTION_LABEL, Spaces, VRF_LABEL};
 use crate::{
     adopt::{entry::Notes, report::Report},
     spreadsheet::{Header, Record, mask},
@@ -14,7 +14,7 @@ use crate::{
 pub const IMPORTED_LABEL: &str = "cidrd.io/imported-from";
 
 // The server's limits. A long comment should not stop a whole export, so it is cut.
-const LABEL_BYTES: usize = 512;
+pub const LABEL_BYTES: usize = 512;
 const DESCRIPTION_BYTES: usize = 1024;
 
 /// These follow from other rows or from the clock. As labels they would soon be wrong.
@@ -80,13 +80,15 @@ pub struct Rows {
 }
 
 pub struct Reader<'a> {
-    pub source: Source,
+    source: Source,
+    /// As the header tells, once the first row has come.
+    contents: Option<Result<Contents, String>>,
     pub spaces: Spaces<'a>,
     pub rows: Rows,
 }
 
 impl Source {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Netbox => "netbox",
             Self::Phpipam => "phpipam",
@@ -103,16 +105,40 @@ impl Source {
     }
 
     /// Each column has one name in an export, and may have another in the form that the program itself imports.
-    pub fn contents(self, header: &Header) -> Option<Contents> {
+    pub fn possible_contents(self, header: &Header) -> Vec<Contents> {
         let has = |names: &[&str]| names.iter().any(|name| header.has(name));
-        match self {
-            Self::Netbox if has(&["start-address"]) && has(&["end-address"]) => Some(Contents::Ranges),
-            Self::Netbox if has(&["ip-address"]) => Some(Contents::Addresses),
-            Self::Netbox if has(&["prefix", "prefix-flat"]) => Some(Contents::Prefixes),
-            Self::Netbox if has(&["address"]) => Some(Contents::Addresses),
-            Self::Phpipam if has(&["ip-address", "ip-addr"]) => Some(Contents::Addresses),
-            Self::Phpipam if has(&["subnet"]) => Some(Contents::Prefixes),
-            _ => None,
+        let fits = match self {
+            Self::Netbox => [
+                has(&["prefix", "prefix-flat"]),
+                has(&["ip-address", "address"]),
+                has(&["start-address"]) && has(&["end-address"]),
+            ],
+            Self::Phpipam => [has(&["subnet"]), has(&["ip-address", "ip-addr"]), false],
+        };
+        let all = [Contents::Prefixes, Contents::Addresses, Contents::Ranges];
+        all.into_iter().zip(fits).filter_map(|(contents, fits)| fits.then_some(contents)).collect()
+    }
+
+    /// A custom field can have the name of another export's main column. The other columns then decide.
+    pub fn contents(self, header: &Header) -> Result<Contents, String> {
+        let mut possible = self.possible_contents(header);
+        if possible.len() > 1 {
+            possible.retain(|&contents| {
+                let has = |names: &[&str]| names.iter().any(|name| header.has(name));
+                match (self, contents) {
+                    (Self::Netbox, Contents::Prefixes) => has(&["children", "depth", "prefix-flat", "is-pool"]),
+                    (Self::Netbox, Contents::Addresses) => has(&["assigned", "dns-name", "nat-inside"]),
+                    (Self::Netbox, Contents::Ranges) => has(&["size", "marked-populated", "mark-populated"]),
+                    // Its addresses have the column Subnet too.
+                    (Self::Phpipam, _) => has(&["master-subnet"]) == (contents == Contents::Prefixes),
+                }
+            });
+        }
+        match possible[..] {
+            [contents] => Ok(contents),
+            _ => Err("the header fits more than one of prefixes, addresses and ranges; \
+                rename the custom field with --column, or use --ignore-column"
+                .into()),
         }
     }
 
@@ -125,16 +151,21 @@ impl Source {
     }
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    pub fn new(source: Source, spaces: Spaces<'a>) -> Self {
+        Self { source, contents: None, spaces, rows: Rows::default() }
+    }
+
     pub fn read(&mut self, mut record: Record, report: &mut Report) -> Result<(), String> {
         if let Some(vrf) = record.take(VRF_LABEL).filter(|vrf| !vrf.eq_ignore_ascii_case(self.source.no_vrf())) {
             record.put(VRF_LABEL, HTML_ESCAPES.iter().fold(vrf, |vrf, (escape, text)| vrf.replace(escape, text)));
         }
-        let space = self.spaces.of(record.get(VRF_LABEL))?;
-        match self.source.contents(record.header) {
-            Some(Contents::Prefixes) => self.prefix(record, space, report),
-            Some(Contents::Addresses) => self.address(record, space, report),
-            _ => self.range(record, space),
+        let contents = self.contents.get_or_insert_with(|| self.source.contents(record.header)).clone()?;
+        let space = self.spaces.of(record.get(VRF_LABEL), record.get(SECTION_LABEL))?;
+        match contents {
+            Contents::Prefixes => self.prefix(record, space, report),
+            Contents::Addresses => self.address(record, space, report),
+            Contents::Ranges => self.range(record, space),
         }
     }
 
@@ -149,9 +180,12 @@ impl Reader<'_> {
                 let fix = "if it is a translation, export in English";
                 report.warn(row, format!("the status {:?} counts as active; {fix}", excerpt(other)));
             }
-            is_container = status.as_deref().map(|status| status == "container");
-            // The usual columns show the mark only as "100%". A prefix that is just full has "100.0%".
-            let seems_marked = !record.header.has("marked-utilized") && record.get("utilization") == Some("100%");
+            is_container = record.header.has("status").then(|| status.as_deref() == Some("container"));
+            let seems_marked =
+                !record.header.has("marked-utilized") && record.get("utilization").is_some_and(may_be_mark);
+            if seems_marked {
+                report.warn(row, "100% counts as marked as utilized, since the file has no column Marked Utilized");
+            }
             is_closed = is_set(&record, &["marked-utilized", "mark-utilized"])?
                 || seems_marked
                 || status.as_deref() == Some("deprecated");
@@ -197,7 +231,7 @@ impl Reader<'_> {
         let cidr = around.find(|cidr| cidr.contains(span.last().into())).expect("a /0 contains its whole family");
         let vrf = record.get(VRF_LABEL).map(|vrf| (VRF_LABEL, vrf));
         let notes = Notes::new("", &vrf.into_iter().chain([(IMPORTED_LABEL, self.source.name())]).collect());
-        let subnet = Prefix { row: record.row, space, cidr, is_container: Some(true), is_closed: false, notes };
+        let subnet = Prefix { row: record.row, space, cidr, is_container: Some(true), is_closed: true, notes };
         self.rows.ranges.push(Range { span, subnet });
         Ok(())
     }
@@ -218,6 +252,16 @@ impl Reader<'_> {
         let mut labels = Labels::from_iter(cells.iter().map(|(key, cell)| (key, cut(key, cell, LABEL_BYTES))));
         labels.insert(IMPORTED_LABEL, self.source.name());
         Ok(Notes::new(&cut("description", &description, DESCRIPTION_BYTES), &labels))
+    }
+}
+
+/// The usual columns show the mark only as `100%`, and a prefix that is just full as `100.0%`. A spreadsheet turns both
+/// into `1` or `100.00%`.
+fn may_be_mark(utilization: &str) -> bool {
+    let number = |text: &str| text.trim().replace(',', ".").parse::<f64>().ok();
+    match utilization.strip_suffix('%') {
+        Some(percent) => percent != "100.0" && number(percent) == Some(100.0),
+        None => [Some(1.0), Some(100.0)].contains(&number(utilization)),
     }
 }
 
