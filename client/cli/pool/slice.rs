@@ -1,8 +1,8 @@
 //! A slice's ranges as sets of addresses, since FIRST-LAST seldom ends where one of its CIDRs does.
 
-use cidrd::{Cidr, PoolSpec, Span, cidr_index::CidrIndex, pool_document::without};
+use cidrd::{Cidr, PoolSpec, Span, cidr_index::CidrIndex, pool_document::without, wire::listed};
 
-use crate::{failure::Failure, tables};
+use crate::failure::Failure;
 
 pub fn add(spec: &mut PoolSpec, span: Span) {
     spec.ranges.extend(minus(&Vec::from_iter(span.cidrs()), spec.ranges.iter().copied()));
@@ -10,7 +10,7 @@ pub fn add(spec: &mut PoolSpec, span: Span) {
 }
 
 pub fn remove(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
-    check_within(spec, "ranges", &spec.ranges, span)?;
+    check_within("ranges", &spec.ranges, span)?;
     spec.ranges = minus(&spec.ranges, span.cidrs());
     spec.draining_ranges = minus(&spec.draining_ranges, span.cidrs());
     tidy(spec);
@@ -18,7 +18,7 @@ pub fn remove(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
 }
 
 pub fn drain(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
-    check_within(spec, "ranges", &spec.ranges, span)?;
+    check_within("ranges", &spec.ranges, span)?;
     spec.draining_ranges = minus(&spec.draining_ranges, span.cidrs());
     spec.draining_ranges.extend(span.cidrs());
     tidy(spec);
@@ -26,18 +26,17 @@ pub fn drain(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
 }
 
 pub fn reopen(spec: &mut PoolSpec, span: Span) -> Result<(), Failure> {
-    check_within(spec, "draining ranges", &spec.draining_ranges, span)?;
+    check_within("draining ranges", &spec.draining_ranges, span)?;
     spec.draining_ranges = minus(&spec.draining_ranges, span.cidrs());
     tidy(spec);
     Ok(())
 }
 
-fn check_within(spec: &PoolSpec, what: &str, ranges: &[Cidr], span: Span) -> Result<(), Failure> {
+fn check_within(what: &str, ranges: &[Cidr], span: Span) -> Result<(), Failure> {
     if minus(&Vec::from_iter(span.cidrs()), ranges.iter().copied()).is_empty() {
         return Ok(());
     }
-    let has = Vec::from_iter(spec.families().flat_map(|family| tables::ranges(spec, family))).join(", ");
-    Err(Failure::NotFound(format!("{span} is not wholly in the pool's {what}; it has {has}")))
+    Err(Failure::NotFound(format!("{span} is not wholly in the pool's {what}: [{}]", listed(runs(ranges.to_vec())))))
 }
 
 fn minus(ranges: &[Cidr], taken: impl Iterator<Item = Cidr>) -> Vec<Cidr> {
@@ -53,9 +52,14 @@ fn tidy(spec: &mut PoolSpec) {
     spec.ranges.sort();
 }
 
-fn merged(mut ranges: Vec<Cidr>) -> Vec<Cidr> {
+fn merged(ranges: Vec<Cidr>) -> Vec<Cidr> {
+    runs(ranges).into_iter().flat_map(Span::cidrs).collect()
+}
+
+/// In address order, with the ranges that adjoin joined.
+fn runs(mut ranges: Vec<Cidr>) -> Vec<Span> {
     ranges.sort();
     let adjoins = |a: &Cidr, b: &Cidr| a.family() == b.family() && a.last_bits().checked_add(1) == Some(b.first_bits());
     let span = |run: &[Cidr]| Span::new(run.first()?.address(), run.last()?.last_address()).ok();
-    ranges.chunk_by(adjoins).filter_map(span).flat_map(Span::cidrs).collect()
+    ranges.chunk_by(adjoins).filter_map(span).collect()
 }
