@@ -65,25 +65,32 @@ impl Checked<'_> {
     }
 }
 
-/// The server carves no open pool from one that drains. So a placeholder that gets a child is open within the transaction.
+/// The server gives no draining addresses to an open pool. So a placeholder that gets a child, or is replaced, is first
+/// reopened, within the transaction.
 async fn apply(client: &Client, plan: &Plan<'_>, drafts: &[&Draft]) -> Result<AppliedPools, Error> {
     let parents = drafts.iter().filter(|it| it.current.is_none()).filter_map(|it| plan.lineage(it).nth(1));
     let placeholders = parents.map(|it| &it.spec).filter(|spec| placeholder::is_untouched(spec));
     let placeholders = BTreeMap::from_iter(placeholders.map(|spec| ((&spec.space, &spec.name), spec)));
-    let mut request = request(drafts.iter().copied());
-    if placeholders.is_empty() {
+    let replaced = Vec::from_iter(drafts.iter().flat_map(|it| &it.replaces));
+    let request = request(drafts.iter().copied());
+    if placeholders.is_empty() && replaced.is_empty() {
         return client.apply_pools(request).await;
     }
     let mut drain = ApplyPoolsRequest::default();
     drain
         .update
         .extend(placeholders.into_values().map(|spec| UpdatePoolRequest::new(spec.clone(), [PoolField::Draining])));
-    for mut open in drain.update.iter().cloned() {
-        open.spec.draining = false;
-        request.update.push(open);
+    let mut open = drain.clone();
+    for placeholder in replaced {
+        let mut update = UpdatePoolRequest::new(placeholder.spec.clone(), [PoolField::Draining]);
+        // Its exclusions must still be those that were copied.
+        update.revision = Some(placeholder.revision.clone());
+        open.update.push(update);
     }
-    let outcomes = client.transact([request, drain].map(Operation::from)).await?;
-    match outcomes.into_iter().next() {
+    open.update.iter_mut().for_each(|update| update.spec.draining = false);
+    let drain = (!drain.update.is_empty()).then_some(drain);
+    let outcomes = client.transact([open, request].into_iter().chain(drain).map(Operation::from)).await?;
+    match outcomes.into_iter().nth(1) {
         Some(Outcome::ApplyPools(applied)) => Ok(applied),
         _ => Ok(AppliedPools::default()),
     }
@@ -93,9 +100,7 @@ fn request<'a>(drafts: impl Iterator<Item = &'a Draft>) -> ApplyPoolsRequest {
     let mut request = ApplyPoolsRequest::default();
     for Draft { spec, current, replaces, .. } in drafts {
         for placeholder in replaces {
-            let mut delete = DeletePoolRequest::new(&spec.space, &placeholder.spec.name);
-            delete.revision = Some(placeholder.revision.clone());
-            request.delete.push(delete);
+            request.delete.push(DeletePoolRequest::new(&spec.space, &placeholder.spec.name));
         }
         match current {
             Some(current) => request.update.extend(UpdatePoolRequest::between(current, spec.clone())),
