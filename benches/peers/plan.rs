@@ -21,7 +21,7 @@ const FIRST: u32 = 0x0a00_0000;
 struct Size {
     /// The levels above them make 1.285 pools of each.
     subnets: u32,
-    /// Spread evenly over the subnets.
+    /// Spread evenly over the subnets, and in address order.
     hosts: u32,
     /// All in one pool beside the tree.
     pods: u32,
@@ -133,7 +133,8 @@ impl Size {
     }
 
     fn allocations(self) -> String {
-        let host = |at| format!("host-{at},{}\n", subnet_address(at % self.subnets, 2 + at / self.subnets));
+        let each = self.hosts.div_ceil(self.subnets);
+        let host = |at| format!("host-{at},{}\n", subnet_address(at / each, 2 + at % each));
         let pod = |at| format!("pod-{at},{}\n", Ipv4Addr::from_bits(0x6440_0001 + at));
         let rows = (0..self.hosts).map(host).chain((0..self.pods).map(pod));
         let sharers = (0..self.sharers).map(|at| format!("sharer-{at},192.0.2.1\n"));

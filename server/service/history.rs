@@ -1,61 +1,27 @@
-//! The reads of the past: Lookup at a time, and ListHistory.
+//! ListHistory.
 
 use std::{
     mem::take,
     time::{Duration, SystemTime},
 };
 
-use cidrd::{Cidr, Filter, Revision, proto, wire::decode_time};
+use cidrd::{Revision, proto, wire::decode_time};
 
 use super::{
     context::Context,
     error::Error,
-    lists::{by_owner, has_withheld},
     load::LargeReply,
     paging::{PAGE_BYTES, Pager, Position},
-    past_holders::{PastHolders, Question},
     query::parse_filter,
 };
 use crate::{
     access::Scope,
-    ledger::{Refusal, Snapshot},
+    ledger::Refusal,
     store::{history::View, record},
 };
 
 /// A page ends after looking through this many batches, so that a filter which passes little does not time out.
 const BATCHES_A_PAGE: usize = 128;
-
-/// `snapshot` has the address's present holders.
-pub async fn lookup(
-    context: Context,
-    snapshot: Snapshot,
-    pager: Pager,
-    filter: Filter,
-    address: Cidr,
-    time: SystemTime,
-) -> Result<proto::LookupResponse, Error> {
-    let (views, current) = (context.engine.history(), snapshot.log.revision().clone());
-    pager.revision.iter().try_for_each(|revision| snapshot.log.check_epoch(revision))?;
-    let open = context.lookups.clone();
-    let look = move |scope: &Scope| {
-        let view = views.borrow().clone();
-        view.check_time(&filter, time)?;
-        let revision = pager.revision.as_ref().map_or_else(|| view.revision_at(time), |first| Ok(first.number()))?;
-        let revision = current.with_number(revision.min(current.number()));
-        let question = Question { filter, address, time, revision: revision.clone() };
-        let kept = pager.revision.as_ref().and_then(|_| open.take(&question));
-        let holders = kept.map_or_else(|| PastHolders::find(&view, snapshot, question), Ok)?;
-        latest(&views, &current)?.check_time(&holders.question.filter, time)?;
-
-        let withheld = has_withheld(holders.after(&Default::default()), scope, &pager);
-        let page = by_owner(holders.after(&pager.start.key), scope, &pager, &revision, Some(withheld));
-        if !page.next_page_token.is_empty() {
-            open.keep(holders);
-        }
-        Ok(page)
-    };
-    context.off_thread(look).await?
-}
 
 pub async fn list(
     mut context: Context,

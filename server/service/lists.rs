@@ -2,15 +2,11 @@
 
 use std::mem::take;
 
-use cidrd::{
-    Allocation, AllocationQuery, Cidr, Filter, Labels, Order, Revision, proto,
-    wire::{decode_time, given, required},
-};
+use cidrd::{Allocation, AllocationQuery, Filter, Labels, Order, Revision, proto, wire::given};
 
 use super::{
     context::Context,
     error::Error,
-    history,
     load::LargeReply,
     paging::{Pager, Position},
     query::{check_filter, parse_filter},
@@ -97,42 +93,11 @@ pub async fn allocations(
     Ok(proto::ListAllocationsResponse { allocations, next_page_token, revision, epoch, order: Some(order.into()) })
 }
 
-pub async fn lookup(mut context: Context, mut request: proto::LookupRequest) -> Result<proto::LookupResponse, Error> {
-    let pager = Pager::new(take(&mut request.page_size), &take(&mut request.page_token), &request)?;
-    let proto::LookupRequest { space, address, time, .. } = request;
-    let filter = parse_filter(&context.scope, &proto::WatchRequest { space, address, ..Default::default() })?;
-    let address: Cidr = required("address", filter.address)?;
-    let time = decode_time("time", time)?;
-    let explains = time.is_none() && pager.revision.is_none();
-    let look = move |ledger: &mut Ledger, scope: &Scope, _| {
-        let space = filter.space.as_deref().unwrap_or_default();
-        let unheld = explains.then(|| ledger.unheld(space, address)).flatten();
-        Ok((ledger.snapshot_for(&filter), unheld.map(|unheld| scope.show_unheld(ledger, space, unheld)), filter))
-    };
-    let ((mut snapshot, unheld, filter), _) = context.run(look).await?;
-    context.reserve(LargeReply::PAGE).await?;
-    if let Some(time) = time {
-        return history::lookup(context, snapshot, pager, filter, address, time).await;
-    }
-    let page = move |scope: &Scope| {
-        let revision = rewind(&mut snapshot, &pager, &filter)?;
-        let withheld = has_withheld(snapshot.matching(&filter, &Default::default()), scope, &pager);
-        let page = by_owner(snapshot.matching(&filter, &pager.start.key), scope, &pager, &revision, Some(withheld));
-        Ok(proto::LookupResponse { unheld, ..page })
-    };
-    context.off_thread(page).await?
-}
-
 /// Takes a snapshot back to the revision of the list's first page, and returns that.
-fn rewind(snapshot: &mut Snapshot, pager: &Pager, filter: &Filter) -> Result<Revision, Refusal> {
+pub fn rewind(snapshot: &mut Snapshot, pager: &Pager, filter: &Filter) -> Result<Revision, Refusal> {
     let revision = pager.revision.clone().unwrap_or_else(|| snapshot.log.revision().clone());
     snapshot.rewind(&revision, filter)?;
     Ok(revision)
-}
-
-/// Only the first page of a lookup goes through its `holders`.
-pub fn has_withheld<'a>(mut holders: impl Iterator<Item = &'a Allocation>, scope: &Scope, pager: &Pager) -> bool {
-    pager.start.has_withheld.unwrap_or_else(|| !scope.is_unbounded() && holders.any(|held| !scope.sees(held)))
 }
 
 /// A page of those of `found` that the caller may see.

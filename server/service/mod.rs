@@ -13,6 +13,7 @@ mod get;
 mod history;
 mod lists;
 mod load;
+mod lookup;
 mod message;
 mod operations;
 mod paging;

@@ -9,7 +9,7 @@ use super::{
     backup,
     context::Context,
     error::Error,
-    forecast, free, get, history, lists,
+    forecast, free, get, history, lists, lookup,
     message::{Messages, Reply, decode},
     transact, watch,
 };
@@ -34,7 +34,7 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("Transact", Allocator, unary(|context, request| transact::many(context, request, role_of))),
         row("GetAllocation", Reader, unary(get::allocation)),
         row("ListAllocations", Reader, unary(lists::allocations)),
-        row("Lookup", Reader, unary(lists::lookup)),
+        row("Lookup", Reader, unary(lookup::holders)),
         row("ListFreeBlocks", Reader, unary(free::list)),
         row("ListForecasts", Reader, unary(forecast::list)),
         row("Watch", Reader, Handler::Subscription(streaming(watch::start))),

@@ -68,7 +68,7 @@ impl Comparison {
         let allocations = named.into_iter().flatten().chain(others).map(|held| (key(&held.space, &held.owner), held));
         let mut comparison =
             Self { allocations: allocations.collect(), cooling: BTreeMap::new(), declared, marks, options, pools };
-        comparison.cooling = cooling::refusals(session, &comparison).await?;
+        comparison.cooling = cooling::refusals(session, comparison.new_blocks(), &comparison.pools).await?;
         Ok(comparison)
     }
 

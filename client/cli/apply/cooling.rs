@@ -4,22 +4,26 @@
 
 use std::collections::BTreeMap;
 
-use cidrd::{AddressState, Cidr, cidr_index::CidrIndex, wire::string};
+use cidrd::{AddressState, Cidr, Pool, cidr_index::CidrIndex, wire::string};
 
-use super::{comparison::Comparison, declared::Key};
+use super::declared::Key;
 use crate::{failure::Failure, session::Session, tables};
 
 /// The server lists no more of a pool's cooling blocks.
 const MOST_LISTED: usize = 50_000;
 
 /// Each such reservation, with the reason to refuse it.
-pub async fn refusals(session: &Session, comparison: &Comparison) -> Result<BTreeMap<Key, String>, Failure> {
+pub async fn refusals<'a>(
+    session: &Session,
+    new_blocks: impl Iterator<Item = (&'a Key, Cidr)>,
+    pools: &BTreeMap<Key, Pool>,
+) -> Result<BTreeMap<Key, String>, Failure> {
     let mut wanted = BTreeMap::<&str, CidrIndex<&Key>>::new();
-    for (key, block) in comparison.new_blocks() {
+    for (key, block) in new_blocks {
         wanted.entry(&key.0).or_default().insert(block, key);
     }
     let mut refusals = BTreeMap::new();
-    for ((space, name), pool) in comparison.pools.iter().filter(|(_, it)| it.usage.iter().any(|it| it.cooling > 0)) {
+    for ((space, name), pool) in pools.iter().filter(|(_, it)| it.usage.iter().any(|it| it.cooling > 0)) {
         let Some(wanted) = wanted.get(&**space) else { continue };
         let inside = Vec::from_iter(pool.spec.ranges.iter().flat_map(|&it| wanted.overlapping(it)).map(|it| it.0));
         if inside.is_empty() {

@@ -31,7 +31,9 @@ impl Draft<'_> {
         if let Some(parent) = carved.filter(|_| !self.consent(&to.name).absorbs) {
             return check_open(parent, window, range).and_then(|()| self.check_cool(window, range, to)).map_err(refuse);
         }
-        let ends_drain = drain(carved.unwrap_or(from), window).filter(|_| drain(to, window).is_none());
+        // A range is drained so that it can be removed.
+        let is_retired = !is_taken && after.is_some();
+        let ends_drain = drain(carved.unwrap_or(from), window).filter(|_| !is_retired && drain(to, window).is_none());
         let ends_pause = after.unwrap_or(from).paused && !to.paused;
         if (ends_drain.is_none() && !ends_pause) || self.is_filled_by_smaller_ranges(window) {
             return Ok(());

@@ -251,7 +251,13 @@ impl Model {
             for range in ranges {
                 for bits in range.first_bits()..=range.last_bits() {
                     let address = Cidr::from_bits(range.family(), bits, 128);
-                    assert!(then.is_open(address) || !today.is_open(address), "{address} opened");
+                    let has = |pool: &PoolSpec| pool.ranges.iter().any(|range| range.contains(address));
+                    let from = before.home_of(address).map(|name| &before.pools[name]);
+                    let is_retired =
+                        from.is_some_and(|from| {
+                            is_draining(from, address) && self.pools.get(&from.name).is_some_and(|after| !has(after))
+                        }) && self.home_of(address).and_then(|name| before.pools.get(name)).is_some_and(has);
+                    assert!(then.is_open(address) || !today.is_open(address) || is_retired, "{address} opened");
                 }
             }
         }

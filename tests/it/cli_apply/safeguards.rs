@@ -149,3 +149,12 @@ async fn a_carved_pool_that_the_file_names_gets_no_other_parent_than_it_says() {
     assert_eq!(pools(&server).await, ["corp 10.0.0.0/8", "eu<corp 10.0.0.0/12", "p<eu 10.0.0.0/16"]);
     assert_eq!(server.ctl_with("diff -f -", nested).ok(), "");
 }
+
+#[tokio::test]
+async fn a_drained_range_is_retired_by_taking_it_out_of_the_file() {
+    let server = Server::start("").await;
+    let old = "{name: old, parent: corp, ranges: [10.1.0.0/16, 10.2.0.0/16], draining_ranges: [10.2.0.0/16]}";
+    apply(&server, "", &file(&[CORP, old])).ok();
+    apply(&server, "", &file(&[CORP, "{name: old, parent: corp, ranges: [10.1.0.0/16]}"])).ok();
+    server.ctl("allocate a --pool corp --block 10.2.0.0/24").ok();
+}

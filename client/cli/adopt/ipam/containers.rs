@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use cidrd::{Cidr, PoolKind, PoolSpec, Span};
 
 use super::{
+    names::{IMPORTED_LABEL, Source, VRF_LABEL},
     placeholder,
     plan::{Draft, Plan},
-    source::{IMPORTED_LABEL, Source},
-    spaces::VRF_LABEL,
 };
 use crate::adopt::report::Report;
 

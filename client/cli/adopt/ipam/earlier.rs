@@ -5,10 +5,7 @@ use std::collections::BTreeSet;
 use cidrd::{Filter, Labels, Pool};
 use futures::TryStreamExt;
 
-use super::{
-    source::IMPORTED_LABEL,
-    spaces::{SECTION_LABEL, VRF_LABEL},
-};
+use super::names::{IMPORTED_LABEL, SECTION_LABEL, VRF_LABEL};
 use crate::{failure::Failure, session::Session};
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

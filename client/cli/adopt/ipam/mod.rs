@@ -5,6 +5,7 @@
 
 mod containers;
 mod earlier;
+mod names;
 mod owners;
 mod placeholder;
 mod plan;
@@ -19,12 +20,13 @@ use cidrd::{AdoptRequest, Allocation, wire::listed};
 
 use self::{
     earlier::Placement,
+    names::VRF_LABEL,
     plan::{Draft, Plan},
     source::{Address, Contents, Reader, Rows},
-    spaces::{Spaces, VRF_LABEL},
+    spaces::Spaces,
     summary::{Effect, Summary},
 };
-pub use self::{source::Source, spaces::choice};
+pub use self::{names::Source, spaces::choice};
 use super::{
     entry::Entry,
     held,

@@ -5,7 +5,8 @@ use std::{collections::HashMap, rc::Rc};
 use cidrd::{Cidr, Labels, pool_document::add_missing};
 
 use super::{
-    source::{Address, IMPORTED_LABEL, LABEL_BYTES},
+    names::IMPORTED_LABEL,
+    source::{Address, LABEL_BYTES},
     summary::{Effect, Summary},
 };
 use crate::adopt::{

@@ -2,7 +2,7 @@
 
 use cidrd::{Cidr, PoolSpec};
 
-use super::{plan::pool_name, source::IMPORTED_LABEL};
+use super::names::{IMPORTED_LABEL, pool_name};
 
 pub fn name(cidr: Cidr) -> String {
     format!("ranges-{}", pool_name(cidr))

@@ -8,8 +8,9 @@ use std::{
 use cidrd::{AdoptRequest, Cidr, Pool, PoolKind, PoolSpec, Span, cidr_index::CidrIndex};
 
 use super::{
+    names::{IMPORTED_LABEL, pool_name},
     placeholder,
-    source::{IMPORTED_LABEL, Prefix, Range},
+    source::{Prefix, Range},
     summary::{Effect, Summary},
 };
 use crate::adopt::report::Report;
@@ -317,25 +318,5 @@ impl<'a> Plan<'a> {
         space.by_name.insert(draft.spec.name.clone(), at);
         draft.spec.ranges.iter().for_each(|&range| space.by_range.insert(range, at));
         self.drafts.push(draft);
-    }
-}
-
-/// `10.1.0.0-16` or `2001-db8-1-48`. A name can have no `/` or `:`, and cannot start with `-`.
-pub fn pool_name(cidr: Cidr) -> String {
-    let address = cidr.address().to_string();
-    let zero = if address.starts_with(':') { "0" } else { "" };
-    format!("{zero}{}-{}", address.trim_end_matches(':').replace(':', "-"), cidr.prefix_length())
-}
-
-#[test]
-fn each_prefix_has_a_name_of_its_own() {
-    for (cidr, name) in [
-        ("10.1.0.0/16", "10.1.0.0-16"),
-        ("2001:db8:1::/48", "2001-db8-1-48"),
-        ("2001:db8::1/128", "2001-db8--1-128"),
-        ("::/0", "0-0"),
-        ("::1/128", "0--1-128"),
-    ] {
-        assert_eq!(pool_name(cidr.parse().unwrap()), name);
     }
 }

@@ -4,14 +4,14 @@ use std::{net::IpAddr, rc::Rc};
 
 use cidrd::{AddressError, Cidr, Labels, Span, wire::excerpt};
 
-use super::spaces::{SECTION_LABEL, Spaces, VRF_LABEL};
+use super::{
+    names::{IMPORTED_LABEL, SECTION_LABEL, Source, VRF_LABEL},
+    spaces::Spaces,
+};
 use crate::{
     adopt::{entry::Notes, report::Report},
     spreadsheet::{Header, Record, mask},
 };
-
-/// Marks what an import made, and so what a later one may change.
-pub const IMPORTED_LABEL: &str = "cidrd.io/imported-from";
 
 // The server's limits. A long comment should not stop a whole export, so it is cut.
 pub const LABEL_BYTES: usize = 512;
@@ -26,12 +26,6 @@ const NETBOX_STATUSES: [&str; 4] = ["container", "active", "reserved", "deprecat
 /// NetBox exports a VRF's name as it stands in its web page.
 const HTML_ESCAPES: [(&str, &str); 5] =
     [("&lt;", "<"), ("&gt;", ">"), ("&quot;", "\""), ("&#x27;", "'"), ("&amp;", "&")];
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Source {
-    Netbox,
-    Phpipam,
-}
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -10,12 +10,7 @@ use cidrd::{
     wire::{excerpt, listed},
 };
 
-use super::{Export, earlier::Placement, source::Source};
-
-/// The column, and the label by which a pool or an allocation remembers its VRF.
-pub const VRF_LABEL: &str = "vrf";
-/// phpIPAM's sections may use the same addresses, so each can have a space of its own.
-pub const SECTION_LABEL: &str = "section";
+use super::{Export, earlier::Placement, names::Source};
 
 type SpaceSet = BTreeSet<Rc<str>>;
 
