@@ -156,5 +156,5 @@ async fn a_drained_range_is_retired_by_taking_it_out_of_the_file() {
     let old = "{name: old, parent: corp, ranges: [10.1.0.0/16, 10.2.0.0/16], draining_ranges: [10.2.0.0/16]}";
     apply(&server, "", &file(&[CORP, old])).ok();
     apply(&server, "", &file(&[CORP, "{name: old, parent: corp, ranges: [10.1.0.0/16]}"])).ok();
-    server.ctl("allocate a --pool corp --block 10.2.0.0/24").ok();
+    server.ctl("allocate a --pool corp --cidr 10.2.0.0/24").ok();
 }
