@@ -44,14 +44,14 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     }
     let has_tcp = flags.listen.iter().any(|address| matches!(address, Address::Tcp(_)));
     flags.access.warnings(has_tcp, flags.listen.iter().all(Address::is_local)).for_each(|warning| warn!("{warning}"));
-    let access = Access::load(&flags.access)?;
+    let data_dir = flags.etcd.etcd_endpoints.is_none().then(|| flags.data_dir.clone());
+    let access = Access::load(&flags.access, data_dir.as_ref())?;
     first_pools::check(&flags.pool)?;
     let signal = stop_signal()?;
     let mut backend = Backend::claim(&flags)?;
 
     let (leadership, budget) = (Leadership::default(), Arc::new(Budget::default()));
     let routes = grpc::routes(Service::new(access.clone(), leadership.changes()), leadership.changes())?;
-    let data_dir = flags.etcd.etcd_endpoints.is_none().then(|| flags.data_dir.clone());
     cidrd::monitoring::start(flags.metrics_listen, Monitor { roles: leadership.changes(), data_dir }).await?;
     let (stop, mut listeners, mut addresses) = (CancellationToken::new(), JoinSet::new(), Vec::new());
     for address in &flags.listen {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use cidrd::{Allocation, AllocationQuery, Block, Filter, Pool, cidr_index::CidrIndex};
+use cidrd::{Allocation, AllocationQuery, Block, Filter, Pool, cidr_index::CidrIndex, kubernetes::LEAK_LABEL};
 use futures::TryStreamExt;
 use serde::Serialize;
 use serde_json::json;
@@ -69,6 +69,12 @@ async fn report(session: &Session, flags: &Flags, pools: &[Pool], listing: &mut 
         page.iter().flat_map(outside_pools).try_for_each(&mut add)?;
     }
 
+    let marked: cidrd::Selector = LEAK_LABEL.parse().map_err(|error| Failure::input(format!("{error}")))?;
+    let mut leaks = only(&|query| query.filter = Filter::all_spaces().owner_prefix("cni").selector(marked.clone()));
+    while let Some(page) = leaks.try_next().await? {
+        page.iter().map(suspected_leak).try_for_each(&mut add)?;
+    }
+
     // No grant outlives this, and a time much later cannot be sent.
     const LONGEST: Duration = Duration::from_hours(24 * 36_500);
     if !flags.expires_within.is_zero() {
@@ -109,6 +115,12 @@ fn outside_pools(allocation: &Allocation) -> impl Iterator<Item = Finding> {
     let strays =
         allocation.blocks.iter().filter(|it| it.pool.is_none() && allocation.source(it.cidr.family()).is_none());
     strays.map(|block| Finding::of(allocation, "outside-pools", format!("{} is in no pool", block.cidr)))
+}
+
+fn suspected_leak(allocation: &Allocation) -> Finding {
+    let (blocks, why) =
+        (cidrd::wire::listed(allocation.cidrs()), allocation.labels.get(LEAK_LABEL).unwrap_or_default());
+    Finding::of(allocation, "suspected-leak", format!("{blocks} seems unused in cluster {why}"))
 }
 
 /// Nothing expires in a paused pool.

@@ -37,8 +37,6 @@ mod support;
 pub mod wire;
 
 // Shared by this package's programs, and free to change.
-#[doc(hidden)]
-pub use model::cidr_index;
 pub use model::{
     DEFAULT_SPACE, OUT_OF_SCOPE,
     allocation::{
@@ -63,6 +61,8 @@ pub use model::{
     transaction::{Operation, Outcome},
     unheld::{AddressState, FreeBlock, Unheld},
 };
+#[doc(hidden)]
+pub use model::{cidr_index, kubernetes};
 #[doc(hidden)]
 pub use rpc::pem;
 pub use rpc::{

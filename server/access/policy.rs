@@ -1,22 +1,26 @@
 //! The access file: the callers, and how each is recognised.
 
-use std::{fs, path::Path, sync::Arc, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
 
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
 use super::{
-    scope::{Role, Scope},
+    caller::{self, Caller, DeclaredCaller},
+    issuers::{BadToken, DeclaredIssuer, Issuer, KeySet, Keys, Source},
+    scope::Scope,
     tls::{Presented, Tls},
 };
-use crate::ledger::limits;
-
-const SHORTEST_TOKEN: usize = 16;
-const FORM: &str = "each of `callers` has name, role (reader, allocator or admin), token or certificate, \
-                    and optionally the lists spaces and pools, owner_prefix, and adopt_outside_pools (true or false)";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unauthenticated {
@@ -24,6 +28,12 @@ pub enum Unauthenticated {
     Anonymous,
     #[error("the bearer token is not known")]
     Token,
+    #[error(transparent)]
+    Signed(#[from] BadToken),
+    #[error("no caller in the access file is {subject:?} of issuer {issuer:?}")]
+    Subject { issuer: String, subject: String },
+    #[error("a host's token must be bound to a pod, and name its Node, which needs Kubernetes 1.30 or later")]
+    NoNode,
     #[error("no caller in the access file has a name of this certificate")]
     Certificate,
     #[error("the client certificate has expired")]
@@ -35,117 +45,148 @@ pub enum Unauthenticated {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    callers: Vec<Declared>,
+    #[serde(default)]
+    issuers: Vec<DeclaredIssuer>,
+    callers: Vec<DeclaredCaller>,
 }
 
-/// A bound that is there but empty is an error. Read as no bound, it would let the caller do everything.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Declared {
-    name: String,
-    role: Role,
-    token: Option<String>,
-    certificate: Option<String>,
-    #[serde(default, deserialize_with = "present")]
-    spaces: Option<Vec<String>>,
-    #[serde(default, deserialize_with = "present")]
-    pools: Option<Vec<String>>,
-    #[serde(default, deserialize_with = "present")]
-    owner_prefix: Option<String>,
-    #[serde(default, deserialize_with = "present")]
-    adopt_outside_pools: Option<bool>,
+#[derive(Default)]
+pub struct Policy {
+    pub issuers: Vec<Issuer>,
+    callers: Vec<Caller>,
 }
 
-fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(
-    deserializer: D,
-) -> Result<Option<T>, D::Error> {
-    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
+/// A caller that was recognised, and for how long that holds.
+pub struct Recognised {
+    pub scope: Arc<Scope>,
+    pub expires: Option<SystemTime>,
+    /// Changes with the keys that its token was checked against.
+    pub keys: Option<watch::Receiver<Arc<KeySet>>>,
 }
 
-struct Caller {
-    /// A digest, so that comparing takes the same time whatever the lengths.
-    token: Option<[u8; 32]>,
-    certificate: Option<String>,
-    scope: Arc<Scope>,
+impl From<Arc<Scope>> for Recognised {
+    fn from(scope: Arc<Scope>) -> Self {
+        Self { scope, expires: None, keys: None }
+    }
 }
-
-pub struct Policy(Vec<Caller>);
 
 impl Policy {
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let parse = || {
-            // The parser's own message may quote the line, and so a token.
-            let file: File = serde_saphyr::from_str(&fs::read_to_string(path)?).map_err(|error| {
-                anyhow!(
-                    "{}: {FORM}",
-                    error.location().map_or("it is not valid".into(), |at| format!("line {} is not valid", at.line()))
-                )
-            })?;
-            let mut callers = Vec::<Caller>::new();
-            for (declared, number) in file.callers.into_iter().zip(1..) {
-                let caller = declared.checked().with_context(|| format!("caller {number}"))?;
-                let is_twin = |other: &Caller| {
-                    (caller.token.is_some() && caller.token == other.token)
-                        || (caller.certificate.is_some() && caller.certificate == other.certificate)
-                };
-                ensure!(!callers.iter().any(is_twin), "caller {number} has the token or certificate of an earlier one");
-                callers.push(caller);
+    /// Reads files as one. `keys_for` gives the keys of an issuer's name and source.
+    pub fn read(paths: &[PathBuf], keys_for: impl Fn(&str, Source) -> Arc<Keys>) -> anyhow::Result<Self> {
+        let mut policy = Self::default();
+        for path in paths {
+            policy.add(path, &keys_for).with_context(|| format!("cannot use the access file {}", path.display()))?;
+        }
+        Ok(policy)
+    }
+
+    fn add(&mut self, path: &Path, keys_for: impl Fn(&str, Source) -> Arc<Keys>) -> anyhow::Result<()> {
+        // The parser's own message may quote the line, and so a token.
+        let file: File = serde_saphyr::from_str(&fs::read_to_string(path)?).map_err(|error| {
+            let place =
+                error.location().map_or("it is not valid".into(), |at| format!("line {} is not valid", at.line()));
+            anyhow!("{place}: {}; {}", caller::FORM, DeclaredIssuer::FORM)
+        })?;
+        for (declared, number) in file.issuers.into_iter().zip(1..) {
+            let folder = path.parent().unwrap_or(path);
+            let issuer = declared.checked(folder, &keys_for).with_context(|| format!("issuer {number}"))?;
+            ensure!(
+                self.issuers.iter().all(|it| it.name != issuer.name),
+                "issuer {number} has the name of an earlier one"
+            );
+            self.issuers.push(issuer);
+        }
+        for (declared, number) in file.callers.into_iter().zip(1..) {
+            let caller = declared.checked().with_context(|| format!("caller {number}"))?;
+            ensure!(
+                !self.callers.iter().any(|other| caller.is_twin_of(other)),
+                "caller {number} has the token or certificate of an earlier one, or its issuer and subject"
+            );
+            if let Some(issuer) = caller.issuer() {
+                ensure!(self.issuers.iter().any(|it| it.name == issuer), "caller {number}: issuers has no {issuer:?}");
             }
-            Ok(Self(callers))
-        };
-        parse().with_context(|| format!("cannot use the access file {}", path.display()))
+            self.callers.push(caller);
+        }
+        self.check_cluster_names()
+    }
+
+    /// Every chart names its cluster `kubernetes` by default. Hosts of two that share a name would share their owners.
+    fn check_cluster_names(&self) -> anyhow::Result<()> {
+        let mut issuers = BTreeMap::new();
+        for caller in self.callers.iter().filter(|caller| caller.is_host) {
+            let (cluster, issuer) = (caller.scope.cluster.as_deref().unwrap_or_default(), caller.issuer());
+            ensure!(
+                *issuers.entry(cluster).or_insert(issuer) == issuer,
+                "hosts of two issuers have the cluster {cluster:?}"
+            );
+        }
+        Ok(())
     }
 
     /// What the file says that can have no effect.
-    pub fn warnings(&self, trusts_client_certificates: bool) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for Caller { certificate, scope, .. } in &self.0 {
-            let name = &scope.name;
-            if certificate.is_some() && !trusts_client_certificates {
-                warnings.push(format!("the certificate of {name:?} has no effect without --tls-client-ca-file"));
-            }
-            for pattern in scope.spaces.iter().chain(&scope.pools).flatten().filter(|pattern| *pattern != "*") {
-                if limits::name("", pattern.strip_suffix('*').unwrap_or(pattern)).is_err() {
-                    warnings.push(format!("{pattern:?} of {name:?} matches nothing; only a final \"*\" is a wildcard"));
-                }
-            }
-            if scope.owner_prefix.as_ref().is_some_and(|prefix| prefix.ends_with('*')) {
-                warnings.push(format!("the \"*\" in the owner_prefix of {name:?} is no wildcard; leave it out"));
-            }
-        }
-        warnings
+    pub fn warnings(&self, trusts_client_certificates: bool) -> impl Iterator<Item = String> {
+        let unused =
+            self.issuers.iter().filter(|issuer| self.callers.iter().all(|it| it.issuer() != Some(&issuer.name)));
+        let of_callers = self.callers.iter().flat_map(move |caller| caller.warnings(trusts_client_certificates));
+        of_callers.chain(unused.map(|issuer| format!("no caller names the issuer {:?}", issuer.name)))
     }
 
-    /// The caller's scope and, if it was known by a certificate, when that expires.
+    pub fn host_scopes(&self) -> impl Iterator<Item = &Scope> {
+        self.callers.iter().filter(|caller| caller.is_host).map(|caller| &*caller.scope)
+    }
+
     pub fn identify(
         &self,
         certificate: Option<(&Presented, &Tls)>,
         authorization: Option<&[u8]>,
-    ) -> Result<(Arc<Scope>, Option<SystemTime>), Unauthenticated> {
-        let mut expires = None;
-        let caller = match (authorization, certificate) {
+    ) -> Result<Recognised, Unauthenticated> {
+        match (authorization, certificate) {
             (Some(header), _) => {
                 let (_, token) = header
                     .split_at_checked(7)
                     .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
                     .ok_or(Unauthenticated::Token)?;
-                let digest: [u8; 32] = Sha256::digest(token.trim_ascii()).into();
-                // Every token is compared, so that the time does not tell which one matched.
-                let matching =
-                    self.0.iter().filter(|caller| caller.token.is_some_and(|token| token.ct_eq(&digest).into()));
-                matching.fold(None, |found, caller| found.or(Some(caller))).ok_or(Unauthenticated::Token)?
+                self.by_token(token.trim_ascii())
             }
             (None, Some((presented, tls))) => {
                 let names = names(presented.leaf())?;
-                expires = Some(tls.verify(presented).map_err(|why| Unauthenticated::Untrusted(why.to_string()))?);
-                self.0
-                    .iter()
-                    .find(|caller| caller.certificate.as_ref().is_some_and(|name| names.contains(name)))
-                    .ok_or(Unauthenticated::Certificate)?
+                let expires = Some(tls.verify(presented).map_err(|why| Unauthenticated::Untrusted(why.to_string()))?);
+                let has_name = |caller: &&Caller| caller.certificate.as_ref().is_some_and(|name| names.contains(name));
+                let caller = self.callers.iter().find(has_name).ok_or(Unauthenticated::Certificate)?;
+                Ok(Recognised { expires, ..caller.scope.clone().into() })
             }
-            (None, None) => return Err(Unauthenticated::Anonymous),
+            (None, None) => Err(Unauthenticated::Anonymous),
+        }
+    }
+
+    fn by_token(&self, token: &[u8]) -> Result<Recognised, Unauthenticated> {
+        let digest: [u8; 32] = Sha256::digest(token).into();
+        // Every token is compared, so that the time does not tell which one matched.
+        let matching = self.callers.iter().filter(|it| it.token.is_some_and(|token| token.ct_eq(&digest).into()));
+        if let Some(caller) = matching.fold(None, |found, caller| found.or(Some(caller))) {
+            return Ok(caller.scope.clone().into());
+        }
+        let header = jsonwebtoken::decode_header(token).ok().filter(|_| !self.issuers.is_empty());
+        let header = header.ok_or(Unauthenticated::Token)?;
+        let mut outcomes = Vec::new();
+        for issuer in &self.issuers {
+            match issuer.verify(token, &header) {
+                Err(BadToken::UnknownKey) => {}
+                outcome => outcomes.push((issuer, outcome)),
+            }
+        }
+        // One provider may stand in the file for two audiences. But if two issuers vouch, neither proves a cluster.
+        outcomes.sort_by_key(|(_, outcome)| outcome.is_err());
+        if let [(first, Ok(_)), (second, Ok(_)), ..] = &outcomes[..] {
+            return Err(BadToken::Ambiguous(first.name.clone(), second.name.clone()).into());
+        }
+        let (issuer, verified) = outcomes.into_iter().next().ok_or(BadToken::UnknownKey)?;
+        let verified = verified?;
+        let Some(caller) = self.callers.iter().find(|caller| caller.accepts(&issuer.name, &verified)) else {
+            return Err(Unauthenticated::Subject { issuer: issuer.name.clone(), subject: verified.subject });
         };
-        Ok((caller.scope.clone(), expires))
+        let scope = caller.scope_for(&verified).ok_or(Unauthenticated::NoNode)?;
+        Ok(Recognised { scope, expires: verified.expires, keys: Some(verified.keys) })
     }
 }
 
@@ -167,27 +208,4 @@ fn names(der: &[u8]) -> Result<Vec<String>, Unauthenticated> {
         .chain(alternative)
         .map(str::to_owned)
         .collect())
-}
-
-impl Declared {
-    fn checked(self) -> anyhow::Result<Caller> {
-        let Self { name, role, token, certificate, spaces, pools, owner_prefix, adopt_outside_pools } = self;
-        ensure!(
-            (1..=limits::NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
-            "its name must be one short line"
-        );
-        ensure!(token.is_some() || certificate.is_some(), "it needs a token or a certificate");
-        let is_usable =
-            |token: &String| token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            token.as_ref().is_none_or(is_usable),
-            "its token must be one word of {SHORTEST_TOKEN} or more ASCII characters"
-        );
-        let has_empty_bound = spaces.iter().chain(&pools).any(Vec::is_empty) || owner_prefix.as_deref() == Some("");
-        ensure!(!has_empty_bound, "its spaces, pools or owner_prefix is empty; leave the key out to set no bound");
-        let token = token.map(|token| Sha256::digest(token).into());
-        let adopts_only_in_pools = adopt_outside_pools == Some(false);
-        let scope = Scope { name, role, spaces, pools, owner_prefix, adopts_only_in_pools }.into();
-        Ok(Caller { token, certificate, scope })
-    }
 }

@@ -82,7 +82,7 @@ impl Scope {
     /// A pool takes in the blocks that are held inside its ranges, and its admins could then release them.
     fn check_new_ranges(&self, ledger: &Ledger, spec: &PoolSpec) -> Result<(), Denied> {
         // An owner prefix guards other owners wherever their blocks are, but not from being adopted over.
-        if !self.adopts_only_in_pools && (self.pools.is_none() || self.owner_prefix.is_some()) {
+        if !self.adopts_only_in_pools && (self.pools.is_none() || self.has_owner_bound()) {
             return Ok(());
         }
         spec.ranges.iter().try_for_each(|&range| {

@@ -57,6 +57,17 @@ impl Scope {
         message
     }
 
+    pub fn show_awaited(&self, node: proto::AwaitedNode) -> proto::AwaitedNode {
+        if self.has_owner(&format!("node/{}/{}", node.cluster, node.node)) {
+            return node;
+        }
+        proto::AwaitedNode {
+            cluster: OUT_OF_SCOPE.into(),
+            node: OUT_OF_SCOPE.into(),
+            reason: "it has not reported".into(),
+        }
+    }
+
     pub fn redact_allocation(&self, allocation: &mut proto::Allocation) {
         allocation.blocks.iter_mut().for_each(|block| self.redact_pool_name(&allocation.space, &mut block.pool));
     }

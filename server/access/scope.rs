@@ -1,6 +1,6 @@
 //! What one caller may see and change.
 
-use cidrd::{AdoptRequest, Allocation, Change, Event, Pool};
+use cidrd::{AdoptRequest, Allocation, Change, Event, Pool, kubernetes::Owner};
 
 use crate::ledger::Ledger;
 
@@ -21,7 +21,7 @@ pub struct Denied {
 }
 
 /// A bound of `None` allows everything. A space or a pool that ends in "*" allows all that start so.
-#[derive(Debug, serde::Deserialize, serde::Serialize)]
+#[derive(Debug, Clone, serde::Deserialize, serde::Serialize)]
 // A bound that an older leader does not know must not be dropped.
 #[serde(deny_unknown_fields)]
 pub struct Scope {
@@ -30,6 +30,12 @@ pub struct Scope {
     pub(super) spaces: Option<Vec<String>>,
     pub(super) pools: Option<Vec<String>>,
     pub(super) owner_prefix: Option<String>,
+    /// In place of a prefix: the owners of this cluster's Nodes, pods and workloads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) cluster: Option<String>,
+    /// Makes the caller the host of this Node of `cluster`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) node: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) adopts_only_in_pools: bool,
 }
@@ -41,11 +47,16 @@ fn allows(bound: &Option<Vec<String>>, name: &str) -> bool {
 
 impl Scope {
     pub fn unbounded(name: String) -> Self {
-        Self { name, role: Role::Admin, spaces: None, pools: None, owner_prefix: None, adopts_only_in_pools: false }
+        let (spaces, pools, owner_prefix, cluster, node, adopts_only_in_pools) = Default::default();
+        Self { name, role: Role::Admin, spaces, pools, owner_prefix, cluster, node, adopts_only_in_pools }
     }
 
     pub fn is_unbounded(&self) -> bool {
-        self.spaces.is_none() && self.pools.is_none() && self.owner_prefix.is_none() && !self.adopts_only_in_pools
+        self.spaces.is_none() && self.pools.is_none() && !self.has_owner_bound() && !self.adopts_only_in_pools
+    }
+
+    pub(super) fn has_owner_bound(&self) -> bool {
+        self.owner_prefix.is_some() || self.cluster.is_some()
     }
 
     pub fn has_pool(&self, space: &str, pool: &str) -> bool {
@@ -53,21 +64,34 @@ impl Scope {
     }
 
     pub fn has_owner(&self, owner: &str) -> bool {
-        self.owner_prefix.as_ref().is_none_or(|prefix| owner.starts_with(prefix))
+        let Some(own) = &self.cluster else {
+            return self.owner_prefix.as_ref().is_none_or(|prefix| owner.starts_with(prefix));
+        };
+        match Owner::parse(owner) {
+            Some(
+                Owner::Node { cluster, node }
+                | Owner::Attachment { cluster, node, .. }
+                | Owner::HostBlock { cluster, node, .. },
+            ) => cluster == own && self.node.as_ref().is_none_or(|own| node == own),
+            Some(Owner::Stable { cluster, .. }) => cluster == own,
+            Some(Owner::Gateway(_)) => self.node.is_some(),
+            None => false,
+        }
     }
 
     pub fn sees_pool(&self, Pool { spec, .. }: &Pool) -> bool {
         self.has_pool(&spec.space, &spec.name)
     }
 
-    /// A caller with an owner prefix sees its owners in any pool, since Adopt can record a block anywhere.
+    /// A caller with an owner prefix or a cluster sees its owners in any pool, since Adopt can record a block anywhere.
     pub fn sees(&self, allocation: &Allocation) -> bool {
         let is_in_pools =
             || allocation.blocks.iter().filter_map(|block| block.pool.as_ref()).any(|pool| allows(&self.pools, pool));
         allows(&self.spaces, &allocation.space)
-            && match &self.owner_prefix {
-                Some(prefix) => allocation.owner.starts_with(prefix),
-                None => self.pools.is_none() || is_in_pools(),
+            && if self.has_owner_bound() {
+                self.has_owner(&allocation.owner)
+            } else {
+                self.pools.is_none() || is_in_pools()
             }
     }
 
@@ -82,6 +106,17 @@ impl Scope {
 
     pub fn check_role(&self, needed: Role) -> Result<(), Denied> {
         self.check(self.role >= needed, || format!("do this, which needs the role {needed:?}").to_lowercase())
+    }
+
+    /// Returns its cluster and its Node.
+    pub fn check_is_host(&self) -> Result<(&str, &str), Denied> {
+        let denied = || Denied { caller: self.name.clone(), what: "do this, which needs the role host".into() };
+        self.cluster.as_deref().zip(self.node.as_deref()).ok_or_else(denied)
+    }
+
+    pub fn check_cluster(&self, cluster: &str) -> Result<(), Denied> {
+        let has_nodes = self.has_owner_bound() && self.has_owner(&format!("node/{cluster}/"));
+        self.check(self.is_unbounded() || has_nodes, || format!("speak for cluster {cluster:?}"))
     }
 
     pub fn check_space(&self, space: &str) -> Result<(), Denied> {

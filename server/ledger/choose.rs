@@ -142,7 +142,9 @@ impl<'a> Chooser<'a> {
         {
             return Err(Refusal::BlockDelegated { cidr, child: child.spec().name.clone() });
         }
-        let mut cooling = self.space.cooling().overlapping(cidr);
+        let is_asked_for = self.request.blocks.iter().any(|block| block.cidr == Some(cidr));
+        let mut cooling =
+            self.space.cooling().overlapping(cidr).filter(|_| !(self.request.ignore_cooldown && is_asked_for));
         let why = if state.grantable.containing(cidr).is_none() {
             self.why_not_grantable(state, cidr)
         } else if let Some((_, end)) = cooling.find(|(block, _)| block.owner != self.request.owner) {

@@ -140,6 +140,8 @@ impl Command {
 
     fn authorize(&self, ledger: &Ledger, scope: &Scope) -> Result<(), Denied> {
         let space = self.space();
+        let may_dispose_of =
+            |owner| scope.check_owner(ledger, space, owner).and_then(|()| scope.check_host_owns(owner));
         match self {
             Self::CreatePool(request) => scope.check_create_pool(ledger, request),
             Self::UpdatePool(request) => {
@@ -155,17 +157,20 @@ impl Command {
                 let named =
                     request.blocks.iter().map(|block| &block.pool).chain([&request.pool, &request.fallback_pool]);
                 named.flatten().try_for_each(|pool| scope.check_pool(space, pool))?;
-                scope.check_owner(ledger, space, &request.owner)
+                scope.check_owner(ledger, space, &request.owner)?;
+                scope.check_host_allocates(ledger, request)
             }
             Self::Adopt(request) => {
                 scope.check_owner(ledger, space, &request.owner)?;
+                scope.check_host_adopts(ledger, request)?;
                 scope.check_adoption(ledger, request)
             }
-            Self::Release(request) => scope.check_owner(ledger, space, &request.owner),
-            Self::UpdateAllocation(request) => scope.check_owner(ledger, space, &request.owner),
-            Self::Transfer(request) => [&request.owner, &request.new_owner]
-                .into_iter()
-                .try_for_each(|owner| scope.check_owner(ledger, space, owner)),
+            Self::Release(request) => may_dispose_of(&request.owner),
+            Self::UpdateAllocation(request) => {
+                scope.check_owner(ledger, space, &request.owner)?;
+                scope.check_host_updates(ledger, request)
+            }
+            Self::Transfer(request) => may_dispose_of(&request.owner).and_then(|()| may_dispose_of(&request.new_owner)),
         }
     }
 

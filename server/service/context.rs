@@ -6,36 +6,37 @@ use tokio::sync::Mutex;
 
 use super::{
     error::Error,
+    host_reports::HostReports,
     load::{LargeReply, Load, Permit},
     past_holders::OpenLookups,
     trends::Trends,
 };
 use crate::{
-    access::Scope,
+    access::{Access, Scope},
     engine::{Engine, Unavailable},
     ledger::Ledger,
 };
+
+/// What outlives a call, beside the ledger.
+pub struct Shared {
+    pub access: Access,
+    pub trends: Arc<Mutex<Trends>>,
+    pub lookups: Arc<OpenLookups>,
+    pub hosts: HostReports,
+}
 
 pub struct Context {
     pub engine: Engine,
     pub scope: Arc<Scope>,
     pub load: Arc<Load>,
-    pub trends: Arc<Mutex<Trends>>,
-    pub lookups: Arc<OpenLookups>,
+    pub shared: Arc<Shared>,
     /// Work goes on after its caller has hung up, so these go with the work.
     permits: Vec<Arc<Permit>>,
 }
 
 impl Context {
-    pub fn new(
-        engine: Engine,
-        scope: Arc<Scope>,
-        load: Arc<Load>,
-        trends: Arc<Mutex<Trends>>,
-        lookups: Arc<OpenLookups>,
-        admission: Permit,
-    ) -> Self {
-        Self { engine, scope, load, trends, lookups, permits: vec![admission.into()] }
+    pub fn new(engine: Engine, scope: Arc<Scope>, load: Arc<Load>, shared: Arc<Shared>, admission: Permit) -> Self {
+        Self { engine, scope, load, shared, permits: vec![admission.into()] }
     }
 
     /// Waits until there is memory to build a reply, and keeps it for the rest of the call.

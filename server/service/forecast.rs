@@ -38,7 +38,7 @@ pub async fn list(
     named.iter().try_for_each(|(space, pool)| context.scope.check_pool(space, pool))?;
 
     // Whoever has the lock has seen no later revision than the one that is read next.
-    let mut trends = context.trends.clone().lock_owned().await;
+    let mut trends = context.shared.trends.clone().lock_owned().await;
     let ((log, now), epoch) = context
         .run(move |ledger, _, now| {
             named.iter().try_for_each(|(space, pool)| ledger.get_pool(space, pool).map(drop))?;

@@ -59,7 +59,7 @@ async fn past_holders(
 ) -> Result<proto::LookupResponse, Error> {
     let (views, current) = (context.engine.history(), snapshot.log.revision().clone());
     pager.revision.iter().try_for_each(|revision| snapshot.log.check_epoch(revision))?;
-    let open = context.lookups.clone();
+    let open = context.shared.lookups.clone();
     let look = move |scope: &Scope| {
         let view = views.borrow().clone();
         view.check_time(&filter, time)?;

@@ -11,6 +11,8 @@ mod forward;
 mod free;
 mod get;
 mod history;
+mod host_reports;
+mod hosts;
 mod lists;
 mod load;
 mod lookup;
@@ -29,15 +31,14 @@ use std::{future::pending, sync::Arc, time::Instant};
 use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use http::HeaderMap;
 use prost::bytes::Bytes;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::time::timeout;
 use tonic::Code;
 
 use self::{
-    context::Context,
+    context::{Context, Shared},
+    host_reports::HostReports,
     load::{Load, TIMEOUT},
     operations::{Handler, OPERATIONS, Operation},
-    past_holders::OpenLookups,
-    trends::Trends,
 };
 pub use self::{
     error::Error,
@@ -52,16 +53,16 @@ use crate::{
 
 #[derive(Clone)]
 pub struct Service {
-    access: Access,
     roles: RoleChanges,
     load: Arc<Load>,
-    trends: Arc<Mutex<Trends>>,
-    lookups: Arc<OpenLookups>,
+    shared: Arc<Shared>,
 }
 
 impl Service {
     pub fn new(access: Access, roles: RoleChanges) -> Self {
-        Self { access, roles, load: Arc::default(), trends: Arc::default(), lookups: Arc::default() }
+        let shared =
+            Shared { access, trends: Arc::default(), lookups: Arc::default(), hosts: HostReports::default() }.into();
+        Self { roles, load: Arc::default(), shared }
     }
 
     /// Answers one call. `method` is an RPC's name, such as `Allocate`.
@@ -92,9 +93,9 @@ impl Service {
     ) -> Result<Reply, Error> {
         let caller = if forward::is_forwarded(headers) {
             let scope = forward::vouched_scope(&self.roles.borrow(), headers).ok_or(Unavailable::NotServing)?;
-            self.access.vouched_for(scope)
+            self.shared.access.vouched_for(scope)
         } else {
-            self.access.authenticate(peer, headers.get("authorization").map(AsRef::as_ref))?
+            self.shared.access.authenticate(peer, headers.get("authorization").map(AsRef::as_ref)).await?
         };
         let operation = OPERATIONS.iter().find(|it| it.name == method).ok_or_else(Error::unknown_method)?;
         caller.scope.check_role(operation.role)?;
@@ -126,8 +127,8 @@ impl Service {
         let reply = match role {
             ReplicaRole::Unavailable(why) => return Err(Error::not_serving(&why)),
             ReplicaRole::Leader(engine, _) => {
-                let (load, trends, lookups) = (self.load.clone(), self.trends.clone(), self.lookups.clone());
-                let context = Context::new(engine, caller.scope.clone(), load, trends, lookups, admission);
+                let context =
+                    Context::new(engine, caller.scope.clone(), self.load.clone(), self.shared.clone(), admission);
                 operation.run(context, requests).await?
             }
             // No call waits on a leader that was replaced.

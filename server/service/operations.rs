@@ -9,7 +9,7 @@ use super::{
     backup,
     context::Context,
     error::Error,
-    forecast, free, get, history, lists, lookup,
+    forecast, free, get, history, hosts, lists, lookup,
     message::{Messages, Reply, decode},
     transact, watch,
 };
@@ -41,6 +41,9 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("ListHistory", Reader, unary(history::list)),
         row("Export", Reader, Handler::Download(streaming(backup::export))),
         row("Import", Admin, upload(backup::import)),
+        row("ListAwaitedNodes", Reader, unary(hosts::list_awaited)),
+        row("ReportHost", Allocator, unary(hosts::report_host)),
+        row("ReportNodes", Allocator, unary(hosts::report_nodes)),
     ]
 });
 

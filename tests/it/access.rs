@@ -41,7 +41,10 @@ const OWNER: Reach = ["abcd", "acd", "abd", "abc", "ac"];
 const POOL_AND_OWNER: Reach = ["abcd", "acd", "abd", "abc", "a"];
 const STORE: Reach = ["abcd", "", "", "", ""];
 
-const ROWS: [(&str, &str, Reach); 21] = [
+/// `hosts.rs` has the role host.
+const NOTHING: Reach = [""; 5];
+
+const ROWS: [(&str, &str, Reach); 24] = [
     ("CreatePool", "admin", POOL),
     ("GetPool", "reader", POOL),
     ("ListPools", "reader", POOL),
@@ -63,6 +66,9 @@ const ROWS: [(&str, &str, Reach); 21] = [
     ("ListHistory", "reader", OWNER),
     ("Export", "reader", OWNER),
     ("Import", "admin", STORE),
+    ("ListAwaitedNodes", "reader", POOL),
+    ("ReportHost", "allocator", NOTHING),
+    ("ReportNodes", "allocator", STORE),
 ];
 
 /// Whether the call acts on the target, or shows it.
@@ -106,6 +112,9 @@ async fn reaches(client: &Client, rpc: &str, &Target { space, pool, owner, block
         "ListHistory" => shows(&client.list_history(&all, None, None).await?),
         "Export" => shows(&String::from_utf8(client.export().await?.try_concat().await?)),
         "Import" => ends_with(Reason::StoreNotEmpty, client.import(stream::empty()).await.unwrap_err())?,
+        "ListAwaitedNodes" => client.awaited_nodes(space, pool).await?.is_empty(),
+        "ReportHost" => client.report_host("", "").await.map(|_| true)?,
+        "ReportNodes" => client.report_nodes("east", Vec::new()).await.map(|()| true)?,
         _ => panic!("{rpc} has a row, and no call"),
     })
 }

@@ -14,16 +14,27 @@ use super::{
 };
 use crate::{
     failure::Failure,
+    pool::awaited,
     session::{AT_ONCE, Session},
     terminal::note,
 };
 
 pub async fn check(session: &Session, changes: &Changes<'_>) -> Result<(), Failure> {
-    let outcome = match check_pause(changes).and_then(|()| check_new_reservations(changes)) {
-        Ok(()) => check_new_pools(session, changes).await,
-        refused => refused,
+    let outcome = async {
+        check_pause(changes)?;
+        check_new_reservations(changes)?;
+        check_new_pools(session, changes).await?;
+        check_resumed(session, changes).await
     };
-    outcome.inspect_err(|_| note("nothing was changed"))
+    outcome.await.inspect_err(|_| note("nothing was changed"))
+}
+
+async fn check_resumed(session: &Session, changes: &Changes<'_>) -> Result<(), Failure> {
+    let resumed = changes.pools.iter().filter_map(|step| match &step.action {
+        Action::Update(current, request) if !request.spec.paused => Some(awaited::check(session, current)),
+        _ => None,
+    });
+    stream::iter(resumed).buffered(AT_ONCE).try_collect().await
 }
 
 /// The ranges of the pools that `wanted` picks, by space.

@@ -1,5 +1,6 @@
 //! `cidrctl pool`.
 
+pub mod awaited;
 mod flags;
 mod list;
 mod slice;
@@ -61,6 +62,9 @@ pub struct Resume {
     /// With --all: those of every space
     #[arg(short = 'A', long, requires = "all")]
     pub all_spaces: bool,
+    /// Even if some Nodes have not recorded their addresses since a restore. Be sure that they are off
+    #[arg(long)]
+    force: bool,
 }
 
 pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
@@ -80,7 +84,11 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
             if session.out.format == Format::Csv {
                 return write_pools(&[pool]);
             }
-            session.out.show(|| tables::pool_in_full(&pool), || json(&pool.encode()))
+            let nodes = awaited::nodes(session, &pool.spec).await?;
+            session.out.show(
+                || tables::pool_in_full(&pool) + &awaited::text(&nodes),
+                || awaited::with_nodes(json(&pool.encode()), &nodes),
+            )
         }
         Command::List(flags) => list::run(session, flags).await,
         Command::Update(flags) => {
@@ -117,14 +125,13 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
             };
             edit(session, &name, &ranges, reopen).await
         }
-        Command::Resume(Resume { name: Some(name), .. }) => {
-            let resume = |spec: &mut PoolSpec| {
-                spec.paused = false;
-                Ok(())
-            };
-            edit(session, &name, &[], resume).await
+        Command::Resume(Resume { name: Some(name), force, .. }) => {
+            let pool = session.pool(&name).await?;
+            let mut request = UpdatePoolRequest::new(pool.spec.clone(), []);
+            request.spec.paused = false;
+            if force { send(session, pool, request).await } else { save(session, pool, request).await }
         }
-        Command::Resume(flags) => resume_all(session, flags.all_spaces).await,
+        Command::Resume(flags) => resume_all(session, flags).await,
         Command::Delete { name } => {
             session.client.delete_pool(&session.space, &name, None).await?;
             session.note_dry_run();
@@ -138,9 +145,11 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
     }
 }
 
-async fn resume_all(session: &Session, all_spaces: bool) -> Result<(), Failure> {
+async fn resume_all(session: &Session, Resume { all_spaces, force, .. }: Resume) -> Result<(), Failure> {
     let paused = session.client.list_pools(None).await?.items.into_iter().filter(|pool| pool.spec.paused);
     let (chosen, others): (Vec<_>, Vec<_>) = paused.partition(|pool| all_spaces || pool.spec.space == session.space);
+    let checks = chosen.iter().filter(|_| !force).map(|pool| awaited::check(session, &pool.spec));
+    stream::iter(checks).buffered(AT_ONCE).try_collect::<()>().await?;
     let resume = |mut pool: Pool| {
         pool.spec.paused = false;
         session.client.update_pool(UpdatePoolRequest::new(pool.spec, [PoolField::Paused]))
@@ -169,8 +178,15 @@ async fn edit(
     save(session, pool, request).await
 }
 
+async fn save(session: &Session, pool: Pool, request: UpdatePoolRequest) -> Result<(), Failure> {
+    if !request.spec.paused {
+        awaited::check(session, &pool.spec).await?;
+    }
+    send(session, pool, request).await
+}
+
 /// Sends what the request's settings change. It fails if the pool has changed since it was read.
-async fn save(session: &Session, pool: Pool, mut request: UpdatePoolRequest) -> Result<(), Failure> {
+async fn send(session: &Session, pool: Pool, mut request: UpdatePoolRequest) -> Result<(), Failure> {
     if request.spec.description != pool.spec.description {
         session.require_support("a description").await?;
     }

@@ -165,6 +165,8 @@ pub struct AllocateRequest {
     pub fallback_pool: Option<String>,
     /// What a new grant must not overlap.
     pub avoid: Vec<Cidr>,
+    /// Grants a block that is asked for exactly even while it cools down.
+    pub ignore_cooldown: bool,
     /// The server releases the grant after this long. A repeat does not renew it.
     pub ttl: Option<Duration>,
     /// Stored with the allocation.
@@ -359,6 +361,9 @@ impl AllocateRequest {
             warnings.push(
                 "the pool is named, so labels to match, a kind to match and a fallback pool have no effect".into(),
             );
+        }
+        if self.ignore_cooldown && self.blocks.iter().all(|block| block.cidr.is_none()) {
+            warnings.push("no exact block is asked for, so ignore_cooldown has no effect".into());
         }
         if let Some(avoided) = self.avoid.iter().find(|avoided| answer.cidrs().any(|cidr| cidr.overlaps(**avoided))) {
             warnings.push(format!("the owner already held its blocks, and one overlaps the avoided {avoided}"));

@@ -44,6 +44,11 @@ impl Labels {
         prefix_is_dns && !prefix.contains(char::is_uppercase) && name.len() <= 63 && word(name, "-_.")
     }
 
+    /// Removes a label, if it is there.
+    pub fn remove(&mut self, key: &str) {
+        self.0.retain(|(found, _)| found != key);
+    }
+
     fn position(&self, key: &str) -> Result<usize, usize> {
         self.0.binary_search_by(|(found, _)| found.as_str().cmp(key))
     }

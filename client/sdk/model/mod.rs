@@ -8,6 +8,8 @@ pub mod count;
 pub mod event;
 pub mod filter;
 pub mod forecast;
+#[allow(missing_docs)]
+pub mod kubernetes;
 pub mod labels;
 pub mod pool;
 pub mod query;

@@ -77,7 +77,8 @@ impl Credentials {
         Ok(config.into())
     }
 
-    pub(crate) fn authorization(&self) -> Result<Option<AsciiMetadataValue>, CredentialsError> {
+    #[doc(hidden)]
+    pub fn authorization(&self) -> Result<Option<AsciiMetadataValue>, CredentialsError> {
         let Some(path) = &self.token_file else { return Ok(None) };
         let token = read_text("token", path)?;
         let header = AsciiMetadataValue::try_from(format!("Bearer {token}")).ok();

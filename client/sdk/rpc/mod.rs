@@ -7,6 +7,7 @@ mod connection;
 pub mod credentials;
 pub mod endpoint;
 pub mod error;
+mod hosts;
 pub mod lists;
 pub mod pem;
 pub mod watch;

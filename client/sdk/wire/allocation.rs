@@ -88,6 +88,7 @@ impl Encode for AllocateRequest {
             match_kind,
             fallback_pool,
             avoid,
+            ignore_cooldown,
             ttl,
             description,
         } = self;
@@ -111,6 +112,7 @@ impl Encode for AllocateRequest {
             match_kind: encode_kind(*match_kind),
             fallback_pool: string(fallback_pool.as_ref()),
             avoid: strings(avoid),
+            ignore_cooldown: *ignore_cooldown,
             ttl: ttl.map(encode_duration),
             description: description.clone(),
             validate_only: false,
@@ -143,6 +145,7 @@ impl TryFrom<proto::AllocateRequest> for AllocateRequest {
             match_kind: decode_kind("match_kind", request.match_kind)?,
             fallback_pool: given(&request.fallback_pool),
             avoid: parse_each("avoid", &request.avoid, Cidr::parse_block)?,
+            ignore_cooldown: request.ignore_cooldown,
             ttl: decode_duration("ttl", request.ttl)?,
             description: request.description,
         })

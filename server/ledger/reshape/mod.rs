@@ -24,7 +24,7 @@ use self::draft::Draft;
 use super::{Call, Cursor, Facts, Ledger, Refusal, choose, free_space::Wanted, limits, pool_rules, space::Space};
 
 /// How the owners of Nodes and of the CNI plugin start. Not all of them have a uid.
-const PROGRAMS: [&str; 2] = ["node/", "cni/"];
+const PROGRAMS: [&str; 4] = ["node/", "cni/", "cni-block/", "cni-stable/"];
 
 impl Ledger {
     /// With a reservation, run it in a transaction, which undoes the release if the pool is refused.
