@@ -16,6 +16,7 @@ use crate::{
     error::{Code, Error},
     host::Host,
     ipam::Ipam,
+    networks::{self, our_plugin},
     node_block::NodeBlock,
     result_cache::{self, CachedResult},
 };
@@ -38,7 +39,8 @@ pub async fn run(config_path: &Path, results_folder: Option<&Path>) -> Result<Re
     config.warn_of_unused_keys();
     let paths = result_files(results_folder)?;
     let mut report = Report::default();
-    let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
+    let host = Host::of(&config).await?;
+    networks::remember(&config, &host).await?;
     // An earlier run may have adopted a dead pod's result, which the operator has removed since.
     match config.ipam.mode {
         Mode::ClusterWide => {
@@ -77,13 +79,8 @@ pub async fn run(config_path: &Path, results_folder: Option<&Path>) -> Result<Re
 
 /// A folder that is given must exist. The usual ones need not.
 fn result_files(given: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
-    let usual = result_cache::FOLDERS.map(Path::new).into_iter().filter(|it| !matches!(it.try_exists(), Ok(false)));
-    let mut paths = Vec::new();
-    for folder in given.map_or_else(|| usual.collect(), |folder| vec![folder]) {
-        let listed = std::path::absolute(folder).and_then(|folder| result_cache::list(&folder));
-        paths.extend(listed.map_err(Error::io(folder))?);
-    }
-    Ok(paths)
+    let Some(folder) = given else { return result_cache::usual_files() };
+    std::path::absolute(folder).and_then(|folder| result_cache::list(&folder)).map_err(Error::io(folder))
 }
 
 /// Each attachment is a call of its own, with its own deadline.
@@ -96,28 +93,10 @@ async fn adopt(plugin: &Value, cached: CachedResult) -> Result<(), Error> {
     let added = cached.addresses.iter().try_for_each(|&address| attachment.add_fixed(address));
     added.map_err(|why| Error::new(Code::Decoding, why))?;
     let config = Config::new(plugin.clone())?;
-    let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
+    let host = Host::of(&config).await?;
     adopted::remember(&config, &host, &cached)?;
     match config.ipam.mode {
         Mode::ClusterWide => ClusterWide::new(&config, &host)?.adopt(&attachment).await,
         Mode::NodeBlock => NodeBlock::new(&config, &host)?.adopt(&attachment).await,
-    }
-}
-
-/// From a configuration or a list of them, what the runtime would pass to this plugin.
-fn our_plugin(file: &Value) -> Result<Value, Error> {
-    let plugins = json::at(file, &["plugins"]).as_array().map_or(std::slice::from_ref(file), Vec::as_slice);
-    let mut ours = plugins.iter().filter(|plugin| json::at(plugin, &["ipam", "type"]) == "cidrd-cni");
-    match (ours.next(), ours.next()) {
-        (Some(plugin), None) => Ok(serde_json::json!({
-            "name": json::at(file, &["name"]),
-            "cniVersion": json::at(file, &["cniVersion"]),
-            "ipam": json::at(plugin, &["ipam"]),
-            "type": json::at(plugin, &["type"]),
-            "isGateway": json::at(plugin, &["isGateway"]),
-            "isDefaultGateway": json::at(plugin, &["isDefaultGateway"]),
-        })),
-        (None, _) => Err(Error::config("ipam.type", "no plugin in the file has \"cidrd-cni\"")),
-        _ => Err(Error::config("ipam.type", "several plugins in the file have \"cidrd-cni\"; give a file with one")),
     }
 }

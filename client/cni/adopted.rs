@@ -13,7 +13,7 @@ use crate::{
     files::{self, Survive},
     host::Host,
     ipam::Ipam,
-    result_cache::{self, CachedResult},
+    result_cache::CachedResult,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub async fn free_ended(config: &Config, host: &Host, ipam: &impl Ipam) -> Resul
     // Every ADD passes this lock, so none can reuse a container ID while its old attachment is being freed.
     let _lock = files::lock(&folder.with_extension("lock"), config.deadline).await?;
     for path in files::list(&folder)? {
-        if let Some(ended) = files::read::<Adopted>(&path)?.filter(|it| result_cache::is_gone(&it.result)) {
+        if let Some(ended) = files::read::<Adopted>(&path)?.filter(|it| files::is_gone(&it.result)) {
             ipam.del(&ended.attachment).await?;
             files::remove(&path)?;
         }

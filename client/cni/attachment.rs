@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 
-use cidrd::Family;
+use cidrd::{Cidr, Family};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     config::is_plain_name,
     error::{Code, Error},
-    files::digest,
+    files::{digest, is_gone},
 };
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -17,8 +17,16 @@ pub struct Attachment {
     pub container: String,
     pub interface: String,
     /// NAMESPACE/NAME.
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
+    /// The path of its network namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub netns: Option<String>,
+    /// The owner of the stable addresses that it uses, in place of having its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stable_owner: Option<String>,
     /// The addresses that it must get: at most one per family.
     #[serde(skip)]
     pub fixed: Vec<IpAddr>,
@@ -50,6 +58,19 @@ impl Attachment {
         let argument = |name| arguments.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
         self.pod = argument("K8S_POD_NAME")
             .map(|name| format!("{}/{name}", argument("K8S_POD_NAMESPACE").unwrap_or_default()));
+        self.pod_uid = argument("K8S_POD_UID").filter(|uid| is_plain_name(uid)).map(str::to_owned);
+    }
+
+    /// Whether its network namespace is known to be gone, and its interface with it.
+    pub fn has_lost_netns(&self) -> bool {
+        self.netns.as_ref().is_some_and(|path| is_gone(path.as_ref()))
+    }
+
+    /// The fixed addresses, IPv4 first.
+    pub fn blocks(&self) -> Vec<Cidr> {
+        let mut blocks = Vec::from_iter(self.fixed.iter().map(|&address| Cidr::from(address)));
+        blocks.sort();
+        blocks
     }
 
     pub fn add_fixed(&mut self, address: IpAddr) -> Result<(), String> {

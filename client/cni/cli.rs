@@ -7,10 +7,10 @@ use std::{
     process::ExitCode,
 };
 
-use cidrd::wire::listed;
+use cidrd::{program::exit_code, wire::listed};
 use clap::Parser;
 
-use crate::{adopt, error::Error};
+use crate::{adopt, daemon, error::Error};
 
 /// A CNI IPAM plugin. A container runtime runs it with CNI_COMMAND set; the commands below are for operators
 #[derive(Parser)]
@@ -26,6 +26,8 @@ enum Command {
         /// The runtime's cached results [default: /var/lib/cni/results and /var/lib/cni/multus/results]
         results_dir: Option<PathBuf>,
     },
+    /// Connect this Node's plugin to the server, free what leaks, and record its addresses again after a restore
+    Daemon(Box<daemon::Flags>),
     /// Copy this program into a folder
     Install {
         /// The runtime's plugin folder, such as /opt/cni/bin
@@ -41,12 +43,21 @@ pub async fn run() -> ExitCode {
         Command::Adopt { network_config, results_dir } => {
             adopt::run(&network_config, results_dir.as_deref()).await.map(|report| print_report(&report))
         }
+        Command::Daemon(flags) => return exit_code(run_daemon(*flags).await),
         Command::Install { dir, and_wait } => install(&dir, and_wait).await.map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         say(&format!("error: {error}"));
         ExitCode::FAILURE
     })
+}
+
+async fn run_daemon(flags: daemon::Flags) -> anyhow::Result<()> {
+    flags.log.start_logging();
+    if let Some(folder) = &flags.install {
+        install(folder, false).await?;
+    }
+    daemon::run(flags).await
 }
 
 fn print_report(report: &adopt::Report) -> ExitCode {

@@ -11,6 +11,7 @@ use crate::{
     error::{Code, Error, warn},
     host::Host,
     ipam::Ipam,
+    networks,
     node_block::{self, NodeBlock},
     request, result,
 };
@@ -36,6 +37,11 @@ pub async fn run(name: &str, input: &Value) -> Result<Option<Value>, Error> {
     };
     let config = match Config::new(input.clone()) {
         Err(problem) if command == Command::Del => return del_unconfigured(input, &problem).await.map(|()| None),
+        // The daemon may be restarting after `dataDir` was wiped, which is no cause to evict pods.
+        Err(problem) if command == Command::Status && config::lacks_daemon(input) => {
+            warn(format_args!("new pods get no addresses: {problem}"));
+            return Ok(None);
+        }
         config => config?,
     };
     if config.version.as_str() < since {
@@ -55,7 +61,7 @@ pub async fn run(name: &str, input: &Value) -> Result<Option<Value>, Error> {
 }
 
 async fn run_on_host(command: Command, config: &Config) -> Result<Option<Value>, Error> {
-    let host = Host::identify(&config.ipam.data_dir, config.deadline).await?;
+    let host = Host::of(config).await?;
     match config.ipam.mode {
         Mode::ClusterWide => dispatch(command, config, &host, ClusterWide::new(config, &host)?).await,
         Mode::NodeBlock => dispatch(command, config, &host, NodeBlock::new(config, &host)?).await,
@@ -69,6 +75,7 @@ async fn dispatch(command: Command, config: &Config, host: &Host, ipam: impl Ipa
             config.warn_of_unused_keys();
             // Whatever can be wrong with the request is found before an address is taken.
             let (attachment, dns) = (request::attachment_to_add(config)?, config.ipam.dns()?);
+            networks::remember(config, host).await?;
             adopted::free_ended(config, host, &ipam).await?;
             return Ok(Some(result::of(config, &ipam.add(&attachment).await?, &dns)));
         }

@@ -97,6 +97,11 @@ pub fn remove_siblings(keep: &Path) -> Result<(), Error> {
     siblings.into_iter().try_for_each(|path| if_there(fs::remove_dir_all(&path)).map(drop).map_err(Error::io(&path)))
 }
 
+/// Whether a file was removed. A caller that cannot see its folder knows nothing of that.
+pub fn is_gone(path: &Path) -> bool {
+    path.parent().is_some_and(Path::exists) && matches!(path.try_exists(), Ok(false))
+}
+
 pub fn if_there<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

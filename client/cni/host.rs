@@ -10,11 +10,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cidrd::Labels;
+use cidrd::{
+    Labels,
+    kubernetes::{CLUSTER_ID_LABEL, HOSTNAME_LABEL},
+};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::{
+    config::Config,
     error::{Error, warn},
     files::{self, Survive, digest},
 };
@@ -24,8 +28,12 @@ const IDENTITY_FILE: &str = "host";
 const RUN_FOLDER: &str = "/run/cidrd-cni";
 const FIRMWARE_IDS: [&str; 2] = ["/sys/class/dmi/id/product_uuid", "/sys/firmware/devicetree/base/serial-number"];
 
+#[derive(Clone)]
 pub struct Host {
     pub id: String,
+    /// In its owners: the ID, and before it the cluster and the Node if the daemon speaks for it.
+    pub name: String,
+    cluster_id: Option<String>,
     pub boot: String,
     /// All state is in here, so a new ID starts with none.
     pub folder: PathBuf,
@@ -44,6 +52,33 @@ impl Host {
     /// Whether any call has ever used this `dataDir`.
     pub fn has_state(data_dir: &Path) -> bool {
         data_dir.join(IDENTITY_FILE).is_file()
+    }
+
+    pub async fn of(config: &Config) -> Result<Self, Error> {
+        Ok(Self::identify(&config.ipam.data_dir, config.deadline).await?.serving(config))
+    }
+
+    pub fn serving(self, config: &Config) -> Self {
+        let Some(node) = &config.node else { return self };
+        let name = format!("{}/{}/{}", node.cluster, node.name, self.id);
+        Self { name, cluster_id: Some(node.cluster_id.clone()), ..self }
+    }
+
+    /// What the plugin last found, and whether that was in this boot. The daemon must not look for itself: a container
+    /// can see other hardware and another boot ID than its host, and would then free every running pod's address.
+    pub fn as_recorded(data_dir: &Path) -> Result<Option<(Self, bool)>, Error> {
+        let saved = files::read::<Identity>(&data_dir.join(IDENTITY_FILE))?;
+        let (identity, is_this_boot) = match (saved, files::read(&run_copy_of(data_dir)).ok().flatten()) {
+            (Some(saved), _) if read(BOOT_ID).as_ref() == Some(&saved.boot) => (saved, true),
+            (_, Some(copy)) => (copy, true),
+            (Some(saved), None) => (saved, false),
+            (None, None) => return Ok(None),
+        };
+        Ok(Some((Self::new(data_dir, identity.id, identity.boot), is_this_boot)))
+    }
+
+    fn new(data_dir: &Path, id: String, boot: String) -> Self {
+        Self { folder: data_dir.join("state").join(&id), name: id.clone(), cluster_id: None, id, boot }
     }
 
     pub async fn identify(data_dir: &Path, deadline: Instant) -> Result<Self, Error> {
@@ -75,7 +110,7 @@ impl Host {
                 identity.id
             }
         };
-        Ok(Self { folder: data_dir.join("state").join(&id), id, boot })
+        Ok(Self::new(data_dir, id, boot))
     }
 
     /// Where under `parent` the state is that a reboot makes void.
@@ -95,16 +130,13 @@ impl Host {
 
     /// The owner, on the server, of the attachment with this path.
     pub fn attachment_owner(&self, path: &str) -> String {
-        format!("cni/{}/{path}", self.id)
+        format!("cni/{}/{path}", self.name)
     }
 
     pub fn labels(&self, network: &str) -> Labels {
         let name = read("/proc/sys/kernel/hostname").unwrap_or_default();
-        Labels::from_iter([
-            ("cidrd.io/host", self.id.as_str()),
-            ("cidrd.io/hostname", &name),
-            ("cidrd.io/network", network),
-        ])
+        let always = [("cidrd.io/host", self.id.as_str()), (HOSTNAME_LABEL, &name), ("cidrd.io/network", network)];
+        always.into_iter().chain(self.cluster_id.as_deref().map(|id| (CLUSTER_ID_LABEL, id))).collect()
     }
 }
 

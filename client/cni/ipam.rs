@@ -8,6 +8,8 @@ use crate::{address::Address, attachment::Attachment, error::Error};
 pub trait Ipam {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error>;
     async fn del(&self, attachment: &Attachment) -> Result<(), Error>;
+    /// A DEL that no runtime sent. It looks again under the attachment's lock, and returns whether it freed.
+    async fn free_if_ended(&self, attachment: &Attachment) -> Result<bool, Error>;
     /// Fails unless the attachment holds addresses that `verify` accepts. If the server gives no answer, or has them
     /// for nobody, the host's own record decides.
     async fn check(

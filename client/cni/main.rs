@@ -1,6 +1,7 @@
 //! `cidrd-cni`, a delegated CNI IPAM plugin. This file reads a runtime's call and writes the reply.
 //!
-//! `commands` runs each call in one of two modes, `cluster_wide` or `node_block`. `cli` is for people.
+//! `commands` runs each call in one of two modes, `cluster_wide` or `node_block`. `cli` is for people, and `daemon`
+//! runs beside the plugin on a Node.
 
 mod address;
 mod adopt;
@@ -11,14 +12,17 @@ mod cli;
 mod cluster_wide;
 mod commands;
 mod config;
+mod daemon;
 mod error;
 mod files;
 mod host;
 mod ipam;
+mod networks;
 mod node_block;
 mod request;
 mod result;
 mod result_cache;
+mod workload;
 
 use std::{
     env,

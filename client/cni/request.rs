@@ -11,7 +11,9 @@ use crate::{
     error::{Code, Error, warn},
 };
 
-const KNOWN_ARGUMENTS: [&str; 4] = ["IgnoreUnknown", "IP", "K8S_POD_NAME", "K8S_POD_NAMESPACE"];
+const KNOWN_ARGUMENTS: [&str; 5] = ["IgnoreUnknown", "IP", "K8S_POD_NAME", "K8S_POD_NAMESPACE", "K8S_POD_UID"];
+
+const NETNS_BYTES: usize = 160;
 
 pub fn attachment(network: &str) -> Result<Attachment, Error> {
     Attachment::new(network, &variable("CNI_CONTAINERID"), &variable("CNI_IFNAME"))
@@ -22,6 +24,9 @@ pub fn attachment_to_add(config: &Config) -> Result<Attachment, Error> {
     let mut attachment = attachment(&config.network)?;
     let arguments = cni_args();
     attachment.name_pod(&arguments);
+    // It goes into a label.
+    attachment.netns = Some(variable("CNI_NETNS"))
+        .filter(|path| path.starts_with('/') && path.len() <= NETNS_BYTES && !path.contains(char::is_control));
     let mut add_fixed = |texts: &[String]| {
         let parse = |text: &String| parse_interface_address(text).map_err(|error| error.to_string());
         texts.iter().try_for_each(|text| attachment.add_fixed(parse(text)?))

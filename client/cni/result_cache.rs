@@ -29,6 +29,8 @@ pub struct CachedResult {
     pub path: PathBuf,
     pub attachment: Attachment,
     pub addresses: Vec<IpAddr>,
+    /// The network's configuration, in Base64.
+    pub config: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -37,6 +39,8 @@ struct CacheFile {
     container_id: String,
     if_name: String,
     network_name: String,
+    config: Option<String>,
+    netns: Option<String>,
     cni_args: Option<Vec<(String, String)>>,
     result: Addresses,
 }
@@ -60,6 +64,18 @@ pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths: Vec<_> = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
     paths.sort_by_cached_key(|path| Reverse(written(path)));
     Ok(paths)
+}
+
+/// The files of those usual folders that exist.
+pub fn usual_files() -> Result<Vec<PathBuf>, Error> {
+    let listed = FOLDERS.map(|folder| files::if_there(list(folder.as_ref())).map_err(Error::io(folder)));
+    Ok(listed.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter().flatten().flatten().collect())
+}
+
+/// Whether the runtime has neither the attachment's namespace nor its result. A missing result alone proves nothing:
+/// it is written late, and the cache may be elsewhere, or wiped.
+pub fn has_ended(attachment: &Attachment) -> bool {
+    attachment.has_lost_netns() && addresses_of(attachment).is_ok_and(|addresses| addresses.is_empty())
 }
 
 /// Whether the clock says that a file is from an earlier boot. It says so of a running pod's too, once it has jumped
@@ -101,20 +117,17 @@ pub fn may_be_of(network: &str, path: &Path) -> bool {
 pub fn read(path: &Path) -> Result<Option<CachedResult>, Error> {
     let Some(bytes) = files::if_there(fs::read(path)).map_err(Error::io(path))? else { return Ok(None) };
     let parse = || -> Result<_, Box<dyn std::error::Error>> {
-        let CacheFile { container_id, if_name, network_name, cni_args, result } = serde_json::from_slice(&bytes)?;
+        let CacheFile { container_id, if_name, network_name, config, netns, cni_args, result } =
+            serde_json::from_slice(&bytes)?;
         let mut attachment = Attachment::new(&network_name, &container_id, &if_name)?;
         attachment.name_pod(&cni_args.unwrap_or_default());
+        attachment.netns = netns.as_deref().and_then(cidrd::wire::given);
         let entries = result.ips.into_iter().flatten().chain(result.ip4).chain(result.ip6);
         let addresses = entries.map(|entry| parse_interface_address(&entry.address)).collect::<Result<_, _>>()?;
-        Ok(Some(CachedResult { path: path.into(), attachment, addresses }))
+        Ok(Some(CachedResult { path: path.into(), attachment, addresses, config }))
     };
     parse()
         .map_err(|why| Error::new(Code::Decoding, format!("cannot read the cached result {}: {why}", path.display())))
-}
-
-/// Whether the runtime has removed this result. A caller that cannot see its folder knows nothing of that.
-pub fn is_gone(path: &Path) -> bool {
-    path.parent().is_some_and(Path::exists) && matches!(path.try_exists(), Ok(false))
 }
 
 /// The results of all networks in the usual folders: the newest container's first, and of each container those of

@@ -1,13 +1,17 @@
-//! The default mode: each attachment is one allocation on the server.
+//! The default mode: each attachment is one allocation on the server, or uses its workload's.
 
+mod adoption;
 pub mod gateways;
 mod records;
 mod releases;
+mod stable;
 
 use std::{collections::BTreeMap, fs::File, net::IpAddr};
 
 use cidrd::{
-    AdoptRequest, AllocateRequest, Allocation, BlockRequest, Client, Family, Filter, Labels, Reason, ReleaseRequest,
+    AllocateRequest, Allocation, BlockRequest, Client, Family, Filter, Labels, Reason, ReleaseRequest,
+    kubernetes::{POD_LABEL, POD_UID_LABEL, User},
+    wire::given,
 };
 use futures::future::try_join_all;
 
@@ -15,6 +19,7 @@ pub use self::releases::{queue_release_in_any_space, send_queued_releases};
 use self::{
     records::{Answer, Record, Records},
     releases::{BOOT_LABEL, Releases},
+    stable::Stable,
 };
 use crate::{
     address::{Address, first_host},
@@ -25,7 +30,11 @@ use crate::{
     host::Host,
     ipam::Ipam,
     result, result_cache,
+    workload::Workload,
 };
+
+/// With it, a host that has lost its records can still tell that a sandbox is gone.
+const NETNS_LABEL: &str = "cidrd.io/netns";
 
 pub struct ClusterWide<'a> {
     config: &'a Config,
@@ -43,13 +52,41 @@ impl<'a> ClusterWide<'a> {
     }
 
     fn owner(&self, attachment: &Attachment) -> String {
-        self.host.attachment_owner(&attachment.path())
+        let stable =
+            self.config.node.as_ref().and_then(|_| self.records.live(attachment).ok()??.attachment.stable_owner);
+        stable.unwrap_or_else(|| self.host.attachment_owner(&attachment.path()))
+    }
+
+    fn stable(&self) -> Result<Stable<'_>, Error> {
+        Stable::new(self.config, self.host, self.config.client()?, self.space())
+    }
+
+    /// An attachment that has its addresses stays what it is when `stable` is turned on or off.
+    async fn workload(&self, attachment: &Attachment, record: &Record) -> Result<Option<Workload>, Error> {
+        let is_granted = matches!(record.answer, Some(Answer::Granted(_)));
+        let is_stable = record.attachment.stable_owner.is_some() || (self.config.ipam.stable && !is_granted);
+        if is_stable { Workload::of(self.config, attachment).await } else { Ok(None) }
+    }
+
+    /// It is on record before it is used, so that DEL finds it.
+    async fn stable_owner(&self, record: &mut Record, workload: &Workload) -> Result<String, Error> {
+        if let Some(owner) = &record.attachment.stable_owner {
+            return Ok(owner.clone());
+        }
+        let owner = self.stable()?.owner(&record.attachment, workload).await?;
+        record.attachment.stable_owner = Some(owner.clone());
+        self.records.update(record).map(|()| owner)
     }
 
     fn labels(&self, attachment: &Attachment) -> Labels {
         let mut labels = self.host.labels(&attachment.network);
         labels.insert(BOOT_LABEL, &self.host.boot);
-        attachment.pod.iter().for_each(|pod| labels.insert("cidrd.io/pod", pod));
+        let netns = attachment.netns.as_ref().filter(|_| self.config.node.is_some());
+        for (key, value) in
+            [(POD_LABEL, attachment.pod.as_ref()), (POD_UID_LABEL, attachment.pod_uid.as_ref()), (NETNS_LABEL, netns)]
+        {
+            value.iter().for_each(|value| labels.insert(key, *value));
+        }
         labels
     }
 
@@ -72,7 +109,8 @@ impl<'a> ClusterWide<'a> {
             self.releases(&self.config.client()?).send(&release).await?;
             self.records.dequeue(attachment)?;
         }
-        if let Some(record) = self.records.live(attachment)?.filter(|record| !record.was_refused()) {
+        if let Some(mut record) = self.records.live(attachment)?.filter(|record| !record.was_refused()) {
+            record.attachment.netns = attachment.netns.clone().or(record.attachment.netns);
             return Ok((lock, record, false));
         }
         let record = Record::new(self.config, attachment);
@@ -102,6 +140,7 @@ impl<'a> ClusterWide<'a> {
                 None => pool.families().any(|has| has == family).then(|| BlockRequest::of(family)),
             };
             request.blocks = Family::ALL.iter().filter_map(block).collect();
+            request.ignore_cooldown = self.config.ipam.stable;
         }
         Ok(request)
     }
@@ -123,7 +162,31 @@ impl<'a> ClusterWide<'a> {
         Ok(server()?.allocate(request).await?)
     }
 
-    async fn grant(&self, attachment: &Attachment, record: &Record, is_new: bool) -> Result<Vec<Address>, Error> {
+    async fn grant_stable(
+        &self,
+        attachment: &Attachment,
+        record: &mut Record,
+        workload: &Workload,
+    ) -> Result<Vec<Address>, Error> {
+        let owner = self.stable_owner(record, workload).await?;
+        let taken = self.stable()?.take(attachment, workload, self.request(attachment, None).await?).await?;
+        // An earlier sandbox of the pod that got no DEL must not be recorded as the user again.
+        for earlier in self.records.all_live().into_iter().map(|record| record.attachment) {
+            if earlier.stable_owner.as_ref() == Some(&owner) && earlier.container != attachment.container {
+                self.records.remove_live(&earlier)?;
+            }
+        }
+        try_join_all(taken.blocks.iter().map(|block| self.address(block))).await
+    }
+
+    async fn grant(&self, attachment: &Attachment, record: &mut Record, is_new: bool) -> Result<Vec<Address>, Error> {
+        if let Some(workload) = self.workload(attachment, record).await? {
+            // It takes several calls, so after any failure the DEL must look.
+            return self
+                .grant_stable(attachment, record, &workload)
+                .await
+                .map_err(|error| Error { is_in_doubt: true, ..error });
+        }
         let allocation = self.allocate(self.request(attachment, record.uid.clone()).await?).await?;
         let addresses = match allocation.blocks.iter().find(|block| is_new && block.conflict) {
             // The server never grants such an address, but it may have been adopted for this owner.
@@ -174,13 +237,45 @@ impl<'a> ClusterWide<'a> {
         Ok(held.iter().flat_map(Allocation::cidrs).map(|cidr| cidr.address()).collect())
     }
 
+    /// With the addresses that they hold as `fixed`.
     async fn attachments_on_server(&self) -> Result<Vec<Attachment>, Error> {
         let network = &self.config.network;
         let prefix = self.host.attachment_owner(&format!("{network}/"));
         let filter = Filter::space(self.space()).owner_prefix(&prefix);
         let listed = self.config.client()?.without_retries().list_allocations(&filter).await?.items;
-        let names = listed.iter().filter_map(|it| it.owner.strip_prefix(&prefix)?.split_once('/'));
-        Ok(names.filter_map(|(container, interface)| Attachment::new(network, container, interface).ok()).collect())
+        let holder = |held: &Allocation, container: &str, interface: &str, netns| {
+            let fixed = held.cidrs().map(|cidr| cidr.address()).collect();
+            Some(Attachment { fixed, netns, ..Attachment::new(network, container, interface).ok()? })
+        };
+        let mut attachments = Vec::from_iter(listed.iter().filter_map(|held| {
+            let (container, interface) = held.owner.strip_prefix(&prefix)?.split_once('/')?;
+            holder(held, container, interface, held.labels.get(NETNS_LABEL).and_then(given))
+        }));
+        if self.config.ipam.stable || self.records.all_live().iter().any(|it| it.attachment.stable_owner.is_some()) {
+            for (held, User { container, interface, netns, .. }) in self.stable()?.in_use(network).await? {
+                let user = holder(&held, &container, &interface, given(&netns));
+                attachments.extend(user.map(|user| Attachment { stable_owner: Some(held.owner), ..user }));
+            }
+        }
+        Ok(attachments)
+    }
+
+    /// Sends the attachment's release, or queues it.
+    async fn end(&self, attachment: &Attachment, lock: File) -> Result<(), Error> {
+        let known = self.records.live(attachment).ok().flatten().or(self.records.queued(attachment).ok().flatten());
+        let release = known.unwrap_or_else(|| Record::placeholder(self.config, attachment));
+        let sent = async { self.releases(&self.config.client()?.without_retries()).send(&release).await }.await;
+        match sent {
+            Ok(true) => self.records.dequeue(attachment)?,
+            _ => self.records.enqueue(&release)?,
+        }
+        drop(lock);
+        match sent {
+            Ok(_) => _ = self.clean_up().await,
+            Err(_) if release.was_refused() => {}
+            Err(error) => warn(format_args!("{error}; the release is queued")),
+        }
+        Ok(())
     }
 }
 
@@ -192,7 +287,7 @@ impl Ipam for ClusterWide<'_> {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error> {
         let is_clean = self.clean_up().await;
         let (lock, mut record, is_new) = self.begin(attachment).await?;
-        let outcome = self.grant(attachment, &record, is_new).await;
+        let outcome = self.grant(attachment, &mut record, is_new).await;
         record.answer = match &outcome {
             Ok(addresses) => Some(Answer::Granted(addresses.iter().map(|it| it.address).collect())),
             Err(error) if is_new && !error.is_in_doubt => Some(Answer::Refused),
@@ -208,21 +303,13 @@ impl Ipam for ClusterWide<'_> {
     }
 
     async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+        self.end(attachment, self.records.lock(attachment, self.config.deadline).await?).await
+    }
+
+    async fn free_if_ended(&self, attachment: &Attachment) -> Result<bool, Error> {
         let lock = self.records.lock(attachment, self.config.deadline).await?;
-        let known = self.records.live(attachment).ok().flatten().or(self.records.queued(attachment).ok().flatten());
-        let release = known.unwrap_or_else(|| Record::placeholder(self.config, attachment));
-        let sent = async { self.releases(&self.config.client()?.without_retries()).send(&release).await }.await;
-        match sent {
-            Ok(true) => self.records.dequeue(attachment)?,
-            _ => self.records.enqueue(&release)?,
-        }
-        drop(lock);
-        match sent {
-            Ok(_) => _ = self.clean_up().await,
-            Err(_) if release.was_refused() => {}
-            Err(error) => warn(format_args!("{error}; the release is queued")),
-        }
-        Ok(())
+        let latest = self.records.live(attachment)?.map_or_else(|| attachment.clone(), |record| record.attachment);
+        if result_cache::has_ended(&latest) { self.end(&latest, lock).await.map(|()| true) } else { Ok(false) }
     }
 
     async fn check(
@@ -246,7 +333,7 @@ impl Ipam for ClusterWide<'_> {
         self.clean_up().await;
         let on_server = self.attachments_on_server().await;
         let on_host = self.records.all_live().into_iter().map(|record| record.attachment);
-        let all = on_host.chain(on_server.iter().flatten().cloned());
+        let all = on_server.iter().flatten().cloned().chain(on_host);
         let distinct: BTreeMap<_, _> = all.map(|attachment| (attachment.path(), attachment)).collect();
         (distinct.into_values().collect(), on_server.err())
     }
@@ -256,22 +343,7 @@ impl Ipam for ClusterWide<'_> {
     }
 
     async fn adopt(&self, attachment: &Attachment) -> Result<(), Error> {
-        let (_lock, mut record, _) = self.begin(attachment).await?;
-        let mut request =
-            AdoptRequest::new(self.owner(attachment), attachment.fixed.iter().map(|&it| it.into())).space(self.space());
-        request.blocks.sort();
-        (request.uid, request.labels) = (record.uid.clone(), self.labels(attachment));
-        let held = self.config.client()?.get_allocation(self.space(), &request.owner).await?;
-        request.revision = held.map(|held| held.revision);
-        let conflicts = self.config.client()?.adopt(request).await?.conflicts;
-        record.answer = Some(Answer::Granted(attachment.fixed.clone()));
-        self.records.update(&record)?;
-        match conflicts.first() {
-            Some(other) => Err(Error::new(
-                Code::AddressUnavailable,
-                format!("adopted, but {} also holds {}", other.owner, other.cidr),
-            )),
-            None => Ok(()),
-        }
+        let (_lock, record, _) = self.begin(attachment).await?;
+        self.record(attachment, record).await
     }
 }

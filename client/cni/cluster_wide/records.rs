@@ -66,7 +66,7 @@ impl Record {
 
     /// For the DEL of an attachment that has no record.
     pub fn placeholder(config: &Config, attachment: &Attachment) -> Self {
-        let ledger = Some(Ledger { server: config.ipam.server.clone(), space: config.ipam.space.clone() });
+        let ledger = Some(Ledger { server: config.server.clone(), space: config.ipam.space.clone() });
         Self { attachment: attachment.clone(), uid: None, began: None, answer: None, ledger }
     }
 

@@ -6,7 +6,10 @@ use cidrd::{Client, Filter, ReleaseOutcome, ReleaseRequest};
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
-use super::records::{Record, Records};
+use super::{
+    records::{Record, Records},
+    stable::Stable,
+};
 use crate::{
     attachment::Attachment,
     config::Config,
@@ -29,10 +32,26 @@ impl Releases<'_> {
     /// Sends a release, and drops the record that it ends. Returns false if it must be sent again later.
     /// The caller holds the attachment's lock.
     pub async fn send(&self, release: &Record) -> Result<bool, Error> {
-        let owner = self.host.attachment_owner(&release.attachment.path());
         let space = release.ledger.as_ref().map_or(&self.config.ipam.space, |ledger| &ledger.space);
         let is_superseded =
             self.records.live(&release.attachment).is_ok_and(|live| live.is_some_and(|live| live.uid != release.uid));
+        let is_released = match &release.attachment.stable_owner {
+            Some(_) if is_superseded => false,
+            Some(owner) => self.stable(space)?.leave(owner, &release.attachment).await?,
+            None => self.release(release, space, is_superseded).await?,
+        };
+        if !is_superseded {
+            self.records.remove_live(&release.attachment)?;
+        }
+        Ok(is_superseded || is_released || !release.may_be_granted_late())
+    }
+
+    fn stable<'a>(&'a self, space: &'a str) -> Result<Stable<'a>, Error> {
+        Stable::new(self.config, self.host, self.server.clone(), space)
+    }
+
+    async fn release(&self, release: &Record, space: &str, is_superseded: bool) -> Result<bool, Error> {
+        let owner = self.host.attachment_owner(&release.attachment.path());
         let mut outcome = ReleaseOutcome::NotHeld;
         if let Some(uid) = &release.uid {
             outcome = self.server.release(ReleaseRequest::new(&owner).space(space).uid(uid)).await?;
@@ -47,10 +66,7 @@ impl Releases<'_> {
         if let Some(held) = leftover {
             outcome = self.server.release(ReleaseRequest::of(&held)).await?;
         }
-        if !is_superseded {
-            self.records.remove_live(&release.attachment)?;
-        }
-        Ok(is_superseded || outcome.is_released() || !release.may_be_granted_late())
+        Ok(outcome.is_released())
     }
 
     /// Sends the queue of this call's network, or the part of another network's that is for the same server.
@@ -58,7 +74,7 @@ impl Releases<'_> {
     async fn send_queued(&self) -> bool {
         let is_own = self.records.folder == Records::folder_of(self.config, self.host);
         let is_for_this_server =
-            |it: &Record| is_own || it.ledger.as_ref().is_some_and(|ledger| ledger.server == self.config.ipam.server);
+            |it: &Record| is_own || it.ledger.as_ref().is_some_and(|ledger| ledger.server == self.config.server);
         // Releases that share a lock go one after another. Side by side, one would always find the lock taken.
         let mut by_lock: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for release in self.records.all_queued().into_iter().filter(is_for_this_server) {
@@ -99,6 +115,14 @@ impl Releases<'_> {
                 .buffer_unordered(CONCURRENT_CALLS)
                 .try_collect::<Vec<_>>()
                 .await?;
+            if self.config.node.is_some() {
+                let stable = self.stable(&self.config.ipam.space)?;
+                for (held, user) in stable.in_use(&self.config.network).await? {
+                    if user.boot != self.host.boot && !stable.remove_user(&held).await? {
+                        return Err(Error::new(Code::TryAgainLater, format!("{:?} has changed meanwhile", held.owner)));
+                    }
+                }
+            }
             files::write(&done, &true, Survive::Kill)?;
         }
         Ok(())

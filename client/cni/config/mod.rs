@@ -2,24 +2,26 @@
 
 mod dns;
 pub mod json;
+pub mod node;
 pub mod ranges;
 mod route;
 mod section;
 
 use std::{cell::OnceCell, collections::HashSet, path::PathBuf, time::Duration};
 
-use cidrd::{Client, wire::excerpt};
+use cidrd::{Client, Endpoint, wire::excerpt};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::time::Instant;
 
 pub use self::{
     dns::Dns,
-    section::{DEFAULT_TIMEOUT, Mode, is_plain_name},
+    section::{DEFAULT_TIMEOUT, Mode, default_data_dir, is_plain_name},
 };
 use self::{
+    node::Node,
     ranges::Ranges,
-    section::{IpamSection, check_name, default_data_dir},
+    section::{IpamSection, check_name},
 };
 use crate::error::{Code, Error, warn};
 
@@ -32,12 +34,15 @@ pub struct Config {
     pub version: String,
     pub network: String,
     pub ipam: IpamSection,
+    pub server: Endpoint,
+    /// `None` if the configuration names its own server, and so does without the daemon.
+    pub node: Option<Node>,
     pub ranges: Ranges,
     /// When this call must have answered.
     pub deadline: Instant,
     /// Why `runtimeConfig.ipRanges` has no effect.
     ignored_ranges: Option<Error>,
-    whole: Value,
+    pub whole: Value,
     /// Made on first use, as only calls to the server may fail for unusable credentials.
     client: OnceCell<Result<Client, Error>>,
 }
@@ -60,6 +65,10 @@ pub fn network_and_data_dir(whole: &Value) -> (&str, PathBuf) {
     (json::at(whole, &["name"]).as_str().unwrap_or_default(), data_dir.unwrap_or_else(default_data_dir))
 }
 
+pub fn lacks_daemon(whole: &Value) -> bool {
+    json::at(whole, &["ipam", "server"]).is_null() && !matches!(Node::read(&network_and_data_dir(whole).1), Ok(Some(_)))
+}
+
 impl Config {
     pub fn new(whole: Value) -> Result<Self, Error> {
         json::get::<String>(&whole, &["cniVersion"])?;
@@ -70,7 +79,19 @@ impl Config {
         }
         let network: String = json::get(&whole, &["name"])?.unwrap_or_default();
         check_name("name", &network)?;
-        let ipam: IpamSection = json::get(&whole, &["ipam"])?.ok_or_else(|| Error::config("ipam", "is required"))?;
+        let mut ipam: IpamSection =
+            json::get(&whole, &["ipam"])?.ok_or_else(|| Error::config("ipam", "is required"))?;
+        let (server, node) = match ipam.server.clone() {
+            Some(server) => (server, None),
+            None => {
+                let problem = "is required, unless `cidrd-cni daemon` runs on this host, as with the chart's cni.auto";
+                let node = Node::read(&ipam.data_dir)?.ok_or_else(|| Error::config("ipam.server", problem))?;
+                if json::at(&whole, &["ipam", "mode"]) != "cluster-wide" {
+                    ipam.use_block_of(&node);
+                }
+                (node::server(&ipam.data_dir)?, Some(node))
+            }
+        };
         ipam.check()?;
         // Version 0.1.0 had no range keys and ignored the runtime's. A network that it served must go on working.
         let own = ipam.ranges(Vec::new())?;
@@ -81,7 +102,18 @@ impl Config {
         };
         ranges.are_optional = own.is_empty();
         let deadline = Instant::now() + ipam.timeout()?;
-        Ok(Self { version, network, ipam, ranges, deadline, ignored_ranges, whole, client: OnceCell::new() })
+        Ok(Self {
+            version,
+            network,
+            ipam,
+            server,
+            node,
+            ranges,
+            deadline,
+            ignored_ranges,
+            whole,
+            client: OnceCell::new(),
+        })
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Option<T>, Error> {
@@ -95,7 +127,7 @@ impl Config {
     /// A client that tries until this call's deadline.
     pub fn client(&self) -> Result<Client, Error> {
         let client = self.client.get_or_init(|| {
-            Client::with_credentials(self.ipam.server.clone(), self.ipam.credentials())
+            Client::with_credentials(self.server.clone(), self.ipam.credentials())
                 .map_err(|error| Error::config("ipam.caFile, certFile, keyFile or tokenFile", error))
         });
         Ok(client.clone()?.with_deadline(self.time_left()))
@@ -108,7 +140,7 @@ impl Config {
 
     pub fn warn_of_unused_keys(&self) {
         self.ignored_ranges.iter().for_each(ranges::warn_of_ignored);
-        if let Some(warning) = self.ipam.credentials().warning(&self.ipam.server) {
+        if let Some(warning) = self.ipam.credentials().warning(&self.server) {
             warn(format_args!("ipam.serverName: {warning}"));
         }
     }

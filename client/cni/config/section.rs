@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::{
     dns::Dns,
+    node::Node,
     ranges::{RangeKeys, Ranges},
     route::Route,
 };
@@ -19,7 +20,7 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct IpamSection {
     #[serde(default, rename = "type")]
     _type: String,
-    pub server: Endpoint,
+    pub server: Option<Endpoint>,
     /// Empty only with a `block_owner`.
     #[serde(default)]
     pub pool: String,
@@ -31,6 +32,9 @@ pub struct IpamSection {
     pub mode: Mode,
     /// Whose blocks to serve pods from, in place of taking one from the pool.
     pub block_owner: Option<String>,
+    /// Whether StatefulSets' pods and VMs keep their addresses.
+    #[serde(default)]
+    pub stable: bool,
     ca_file: Option<PathBuf>,
     server_name: Option<String>,
     cert_file: Option<PathBuf>,
@@ -49,7 +53,7 @@ pub struct IpamSection {
     gateway: Option<IpAddr>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
     #[default]
@@ -81,6 +85,14 @@ pub fn check_name(key: &str, name: &str) -> Result<(), Error> {
 }
 
 impl IpamSection {
+    /// A network that names the agent's pool, or no pool in node-block mode, means the block that the Node has.
+    pub fn use_block_of(&mut self, node: &Node) {
+        let means_it = node.pool.as_ref() == Some(&self.pool) || (self.pool.is_empty() && self.mode == Mode::NodeBlock);
+        if means_it && self.block_owner.is_none() {
+            (self.mode, self.block_owner, self.pool) = (Mode::NodeBlock, Some(node.owner()), String::new());
+        }
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         if self.block_owner.is_none() || !self.pool.is_empty() {
             check_name("ipam.pool", &self.pool)?;
@@ -92,11 +104,21 @@ impl IpamSection {
         if self.block_owner.as_ref().is_some_and(|owner| owner.trim().is_empty() || self.mode != Mode::NodeBlock) {
             return Err(Error::config("ipam.blockOwner", "needs an owner, and \"mode\": \"node-block\""));
         }
+        if self.stable && self.mode == Mode::NodeBlock {
+            return Err(Error::config("ipam.stable", "needs a pool of addresses, since a host's block cannot move"));
+        }
+        if self.stable && self.server.is_some() {
+            return Err(Error::config("ipam.stable", "needs `cidrd-cni daemon`, so leave out ipam.server"));
+        }
+        if self.server.is_none() && self.credentials() != Credentials::default() {
+            return Err(Error::config("ipam.server", "is required with caFile, serverName, certFile or tokenFile"));
+        }
         if self.cert_file.is_some() != self.key_file.is_some() {
             return Err(Error::config("ipam.certFile and ipam.keyFile", "give both or neither"));
         }
         if (self.ca_file.is_some() || self.cert_file.is_some())
-            && let Some(plain) = self.server.each().find(|server| !server.to_string().starts_with("https://"))
+            && let Some(plain) =
+                self.server.iter().flat_map(Endpoint::each).find(|server| !server.to_string().starts_with("https://"))
         {
             return Err(Error::config("ipam.server", format!("caFile and certFile need https://, not {plain}")));
         }

@@ -28,7 +28,7 @@ pub struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     pub fn new(config: &'a Config, host: &'a Host, space_folder: &Path) -> Self {
         let owner =
-            config.ipam.block_owner.clone().unwrap_or_else(|| format!("cni-block/{}/{}", host.id, config.network));
+            config.ipam.block_owner.clone().unwrap_or_else(|| format!("cni-block/{}/{}", host.name, config.network));
         let known = space_folder.join(digest(&owner));
         Self { config, host, owner, lost: known.with_extension("lost"), known }
     }
@@ -63,6 +63,21 @@ impl<'a> Blocks<'a> {
         }
     }
 
+    /// A Node's blocks go to others when it is deleted, as it may have been while the host was off. The daemon starts
+    /// after the first pods do, so its silence must not pass for an outage.
+    async fn confirm_once_a_boot(&self) -> Result<(), Error> {
+        let path = self.known.with_extension("confirmed");
+        if self.config.node.is_none() || files::read::<String>(&path).ok().flatten().as_ref() == Some(&self.host.boot) {
+            return Ok(());
+        }
+        let (known, held) = (self.known()?, self.held_on_server().await?);
+        if !known.is_empty() {
+            self.update(known, held.as_ref()).await?;
+        }
+        let _lock = self.lock().await?;
+        files::write(&path, &self.host.boot, Survive::Kill)
+    }
+
     /// Brings the known blocks in line with what the server says that the owner holds.
     async fn update(&self, known: Vec<Cidr>, held: Option<&Allocation>) -> Result<Vec<Cidr>, Error> {
         let mut current = Vec::new();
@@ -89,6 +104,7 @@ impl<'a> Blocks<'a> {
 
     /// The blocks to serve from. `has_pods` says whether running pods have addresses in a block.
     pub async fn get(&self, has_pods: impl Fn(Cidr) -> Result<bool, Error>) -> Result<Vec<Cidr>, Error> {
+        self.confirm_once_a_boot().await?;
         let confirmed = self.confirm().await?;
         if !confirmed.is_empty() {
             return Ok(confirmed);

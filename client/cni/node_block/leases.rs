@@ -22,7 +22,6 @@ use crate::{
     error::{Code, Error},
     files::{self, Survive, digest},
     host::Host,
-    result_cache,
 };
 
 const LEASES: &str = "attachments";
@@ -73,7 +72,7 @@ impl Leases {
     /// Removes the lease instead if it has ended.
     fn read(&self, path: &Path) -> Result<Option<Lease>, Error> {
         match files::read::<Lease>(path)? {
-            Some(ended) if ended.rebuilt_from.as_deref().is_some_and(result_cache::is_gone) => {
+            Some(ended) if ended.rebuilt_from.as_deref().is_some_and(files::is_gone) => {
                 self.remove(&ended.attachment).map(|()| None)
             }
             lease => Ok(lease),

@@ -73,7 +73,7 @@ impl<'a> NodeBlock<'a> {
             return Ok(());
         }
         let mut is_settled = true;
-        for CachedResult { path, attachment, addresses } in result_cache::read_all(&self.config.network)? {
+        for CachedResult { path, attachment, addresses, .. } in result_cache::read_all(&self.config.network)? {
             let rebuilt_from = Some(path.clone());
             let new = || Lease { attachment: attachment.clone(), addresses: Vec::new(), rebuilt_from };
             let mut lease = leases.get(&attachment)?.unwrap_or_else(new);
@@ -139,6 +139,12 @@ impl Ipam for NodeBlock<'_> {
 
     async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
         self.leases().await?.remove(attachment)
+    }
+
+    async fn free_if_ended(&self, attachment: &Attachment) -> Result<bool, Error> {
+        let leases = self.leases().await?;
+        let has_ended = leases.get(attachment)?.is_some_and(|lease| result_cache::has_ended(&lease.attachment));
+        if has_ended { leases.remove(attachment).map(|()| true) } else { Ok(false) }
     }
 
     async fn check(
