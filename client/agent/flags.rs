@@ -1,20 +1,26 @@
 //! The command line. Flags that kube-controller-manager has keep its names, meanings and defaults.
 
+use std::time::Duration;
+
 use cidrd::program::LogFlags;
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::{
+    advertise::AdvertiseFlags,
     host::publish::PublishFlags,
+    kube::flags::period,
     nodes::flags::{AuditFlags, RunFlags},
 };
 
-/// Gives Kubernetes Nodes their pod ranges from a cidrd server.
+/// Gives Kubernetes Nodes their pod ranges from a cidrd server, and frees the addresses of pods that are gone.
 #[derive(Debug, Parser)]
 #[command(name = "cidrd-agent", version, args_conflicts_with_subcommands = true)]
 #[command(after_help = "Examples:\n  cidrd-agent --cluster-cidr 10.32.0.0/12,fd00:10::/48\n  cidrd-agent --pool pods")]
 pub struct Flags {
     #[command(subcommand)]
     pub command: Option<Command>,
+    #[command(flatten)]
+    pub controllers: ControllerFlags,
     #[command(flatten)]
     pub run: RunFlags,
     #[command(flatten)]
@@ -23,10 +29,36 @@ pub struct Flags {
     pub credentials: cidrd::Credentials,
 }
 
+#[derive(Debug, Args)]
+pub struct ControllerFlags {
+    /// What to run
+    #[arg(long, env = "CIDRD_CONTROLLERS", default_value = "nodes", value_name = "NAME[,NAME]", value_delimiter = ',')]
+    controllers: Vec<Controller>,
+    /// How long the plugin's grants outlive their pod, Node or workload
+    #[arg(long, env = "CIDRD_RECLAIM_AFTER", default_value = "5m", value_name = "DURATION", value_parser = period)]
+    pub reclaim_after: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Controller {
+    /// Gives Nodes their pod ranges
+    Nodes,
+    /// Frees what the CNI plugin granted to pods, Nodes and workloads that are gone
+    Pods,
+}
+
+impl ControllerFlags {
+    pub fn has(&self, controller: Controller) -> bool {
+        self.controllers.contains(&controller)
+    }
+}
+
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Keep this Node's cidrd.io/host-prefixes annotation in line with its interfaces
     Publish(PublishFlags),
     /// Report what is wrong with the Nodes' pod ranges, and change nothing
     Audit(Box<AuditFlags>),
+    /// Tell the hosts' `cidrd-cni daemon` where the server is, and make the server's certificate. The chart runs this
+    Advertise(AdvertiseFlags),
 }

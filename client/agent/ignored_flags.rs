@@ -6,7 +6,7 @@ use cidrd::Family;
 use clap::{ArgMatches, parser::ValueSource};
 
 use crate::{
-    flags::{Command, Flags},
+    flags::{Command, Controller, ControllerFlags, Flags},
     kube::flags::KubeFlags,
     nodes::{
         flags::RunFlags,
@@ -29,7 +29,15 @@ const LEASE: &[&str] = &[
 /// One message for each such flag.
 pub fn find(flags: &Flags, matches: &ArgMatches) -> Vec<String> {
     let rules = match &flags.command {
-        None => [of_run(&flags.run), of_plan(&flags.run.plan), of_kube(&flags.run.kube)].concat(),
+        None => {
+            [of_controllers(&flags.controllers), of_run(&flags.run), of_plan(&flags.run.plan), of_kube(&flags.run.kube)]
+                .concat()
+        }
+        Some(Command::Advertise(advertise)) => [
+            vec![(&CREDENTIALS[2..], true, "because advertise never calls the cidrd server")],
+            of_kube(&advertise.kube),
+        ]
+        .concat(),
         Some(Command::Publish(publish)) => {
             [vec![(CREDENTIALS, true, "because publish never calls the cidrd server")], of_kube(&publish.kube)].concat()
         }
@@ -50,6 +58,30 @@ pub fn find(flags: &Flags, matches: &ArgMatches) -> Vec<String> {
     ignored.sort_by_key(|&(flag, _)| flag);
     ignored.dedup_by_key(|&mut (flag, _)| flag);
     ignored.into_iter().map(|(flag, why)| format!("--{flag} has no effect {why}")).collect()
+}
+
+fn of_controllers(flags: &ControllerFlags) -> Vec<Rule> {
+    let for_nodes = &[
+        "cluster-cidr",
+        "pool",
+        "service-cluster-ip-range",
+        "node-cidr-mask-size",
+        "node-cidr-mask-size-ipv4",
+        "node-cidr-mask-size-ipv6",
+        "cidr-allocator-type",
+        "ipv4-source",
+        "ipv6-source",
+        "select-pools",
+        "allow-pinning",
+        "aws-node-addresses",
+        "space",
+        "sweep-interval",
+        "controller-manager-metrics",
+    ];
+    vec![
+        (&["reclaim-after"], !flags.has(Controller::Pods), "without pods in --controllers"),
+        (for_nodes, !flags.has(Controller::Nodes), "without nodes in --controllers"),
+    ]
 }
 
 fn of_run(flags: &RunFlags) -> Vec<Rule> {

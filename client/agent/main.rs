@@ -1,25 +1,31 @@
-//! `cidrd-agent`: gives Kubernetes Nodes their pod ranges.
+//! `cidrd-agent`: gives Kubernetes Nodes their pod ranges, and frees the addresses of pods that are gone.
 //!
 //! - `nodes/` is the Node controller, and `audit`.
+//! - `pods/` is the pods controller.
+//! - `advertise/` tells the hosts how to reach the server.
 //! - `host/` is the publisher, which runs on each host.
-//! - `kube/` is what any controller needs. It knows nothing of the other two.
+//! - `kube/` is what any controller needs. It knows nothing of the others.
 
+mod advertise;
 mod flags;
 mod host;
 mod ignored_flags;
 mod kube;
+mod monitor;
 mod nodes;
+mod pods;
 
-use std::process::ExitCode;
+use std::{future::pending, process::ExitCode};
 
 use cidrd::program::{exit_code, stop_signal};
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::{
-    flags::{Command, Flags},
+    flags::{Command, Controller, ControllerFlags, Flags},
     host::publish,
     kube::{cluster::Cluster, lease::Election, readiness::Readiness},
-    nodes::{audit, controller, flags::RunFlags, metrics::Monitor, model::settings::Settings},
+    monitor::Monitor,
+    nodes::{audit, flags::RunFlags, model::settings::Settings},
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -29,14 +35,15 @@ async fn main() -> ExitCode {
     flags.log.start_logging();
     ignored_flags::find(&flags, &matches).iter().for_each(|message| tracing::warn!("{message}"));
     match flags.command {
-        None => exit_code(run(flags.run, flags.credentials).await),
+        None => exit_code(run(flags.run, flags.controllers, flags.credentials).await),
+        Some(Command::Advertise(advertise)) => exit_code(advertise::run(advertise, flags.credentials).await),
         Some(Command::Publish(flags)) => exit_code(publish::run(flags).await),
         Some(Command::Audit(audit)) => audit::run(*audit, flags.credentials).await,
     }
 }
 
-async fn run(flags: RunFlags, credentials: cidrd::Credentials) -> anyhow::Result<()> {
-    let settings = Settings::new(&flags.plan)?;
+async fn run(flags: RunFlags, chosen: ControllerFlags, credentials: cidrd::Credentials) -> anyhow::Result<()> {
+    let settings = chosen.has(Controller::Nodes).then(|| Settings::new(&flags.plan)).transpose()?;
     let stop = stop_signal()?;
     // A retry inside the client could reach a restarted server before the controller has swept it.
     let server = cidrd::Client::with_credentials(flags.server.clone(), credentials)?.without_retries();
@@ -46,7 +53,21 @@ async fn run(flags: RunFlags, credentials: cidrd::Credentials) -> anyhow::Result
     cidrd::monitoring::start(flags.metrics_listen, monitor).await?;
     let cluster = Cluster::connect(&flags.kube).await?;
     let mut election = Election::new(&cluster, &flags.election)?;
-    let work = || controller::run(&flags, &settings, &cluster, &server, &readiness);
+    let nodes = async || match &settings {
+        Some(settings) => nodes::controller::run(&flags, settings, &cluster, &server, &readiness).await,
+        None => pending().await,
+    };
+    let pods = async || {
+        let (cluster_name, former_id) = (&flags.plan.cluster_name, flags.plan.cluster_id.as_ref());
+        let settings = pods::controller::Settings { cluster_name, former_id, reclaim_after: chosen.reclaim_after };
+        pods::controller::run(settings, &cluster.with_own_limit(), &server, &readiness).await
+    };
+    let work = || async {
+        tokio::select! {
+            outcome = nodes() => outcome,
+            never = pods(), if chosen.has(Controller::Pods) => match never {},
+        }
+    };
     let outcome = tokio::select! {
         outcome = election.while_leading(&readiness, work) => outcome,
         () = stop => Ok(()),

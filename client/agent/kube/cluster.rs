@@ -162,7 +162,16 @@ impl Cluster {
 
     /// An object that has no namespace, as it is now and from no cache.
     pub async fn get<K: Object>(&self, name: &str) -> Result<Option<K>, ApiError> {
-        match self.request(self.api::<K>().get(name)).await {
+        self.get_from(self.api(), name).await
+    }
+
+    /// Likewise, for any object.
+    pub async fn get_from<K: Resource + Clone + DeserializeOwned + Debug>(
+        &self,
+        api: Api<K>,
+        name: &str,
+    ) -> Result<Option<K>, ApiError> {
+        match self.request(api.get(name)).await {
             Err(error) if error.proves_absent(name) => Ok(None),
             object => object.map(Some),
         }

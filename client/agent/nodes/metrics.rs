@@ -1,14 +1,11 @@
-//! The agent's Prometheus metrics and readiness.
+//! The Node controller's Prometheus metrics.
 
 use std::{
-    sync::{LazyLock, OnceLock, atomic::AtomicU64},
+    sync::{LazyLock, atomic::AtomicU64},
     time::Duration,
 };
 
-use cidrd::{
-    Cidr,
-    monitoring::{Monitored, register},
-};
+use cidrd::{Cidr, monitoring::register};
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -20,7 +17,6 @@ use prometheus_client::{
 };
 
 use super::model::{settings::Settings, state::State};
-use crate::kube::readiness::Readiness;
 
 type ByRange<M> = Family<[(&'static str, String); 1], M, fn() -> M>;
 
@@ -47,51 +43,30 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     tries: Family::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 5.0, 5))),
 });
 
-#[derive(Clone)]
-pub struct Monitor {
-    pub readiness: Readiness,
-    pub with_controller_manager_series: bool,
-}
-
-impl Monitored for Monitor {
-    fn is_ready(&self) -> bool {
-        self.readiness.is_ready()
-    }
-
-    async fn metrics(&self) -> &'static Registry {
-        static REGISTRY: OnceLock<Registry> = OnceLock::new();
-        REGISTRY.get_or_init(|| {
-            let (mut registry, it) = (Registry::default(), &*METRICS);
-            let own = registry.sub_registry_with_prefix("cidrd_agent");
-            register(own, "waiting_nodes", "Nodes without a pod range", it.waiting.clone());
-            register(
-                own,
-                "longest_wait_seconds",
-                "For how long the first of them has been known",
-                it.longest_wait.clone(),
-            );
-            register(
-                own,
-                "assignment_duration_seconds",
-                "From first seeing a Node to giving it a pod range",
-                it.assignment_seconds.clone(),
-            );
-            if self.with_controller_manager_series {
-                let theirs = registry.sub_registry_with_prefix("node_ipam_controller");
-                register(theirs, "cidrset_cidrs_allocations", "Blocks given to Nodes", it.allocations.clone());
-                register(theirs, "cidrset_cidrs_releases", "Blocks released", it.releases.clone());
-                register(theirs, "cidrset_usage_cidrs", "The share of the range that is taken", it.usage.clone());
-                // kube-controller-manager has this typo, and dashboards rely on it.
-                register(theirs, "cirdset_max_cidrs", "Blocks in the range", it.capacity.clone());
-                register(
-                    theirs,
-                    "cidrset_allocation_tries_per_request",
-                    "Taken blocks passed over: always none",
-                    it.tries.clone(),
-                );
-            }
-            registry
-        })
+pub fn register_in(registry: &mut Registry, with_controller_manager_series: bool) {
+    let it = &*METRICS;
+    let own = registry.sub_registry_with_prefix("cidrd_agent");
+    register(own, "waiting_nodes", "Nodes without a pod range", it.waiting.clone());
+    register(own, "longest_wait_seconds", "For how long the first of them has been known", it.longest_wait.clone());
+    register(
+        own,
+        "assignment_duration_seconds",
+        "From first seeing a Node to giving it a pod range",
+        it.assignment_seconds.clone(),
+    );
+    if with_controller_manager_series {
+        let theirs = registry.sub_registry_with_prefix("node_ipam_controller");
+        register(theirs, "cidrset_cidrs_allocations", "Blocks given to Nodes", it.allocations.clone());
+        register(theirs, "cidrset_cidrs_releases", "Blocks released", it.releases.clone());
+        register(theirs, "cidrset_usage_cidrs", "The share of the range that is taken", it.usage.clone());
+        // kube-controller-manager has this typo, and dashboards rely on it.
+        register(theirs, "cirdset_max_cidrs", "Blocks in the range", it.capacity.clone());
+        register(
+            theirs,
+            "cidrset_allocation_tries_per_request",
+            "Taken blocks passed over: always none",
+            it.tries.clone(),
+        );
     }
 }
 

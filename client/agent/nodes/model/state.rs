@@ -5,7 +5,7 @@ use std::{
     rc::Rc,
 };
 
-use cidrd::{Allocation, Block, Cidr, Event, Family, Labels, Pool};
+use cidrd::{Allocation, Block, Cidr, Event, Family, Labels, Pool, kubernetes::CLUSTER_ID_LABEL};
 
 use super::{
     index::NodeIndex,
@@ -13,9 +13,6 @@ use super::{
     node::{Node, NodeAddress},
     settings::Settings,
 };
-
-/// Marks an allocation as one cluster's.
-const CLUSTER_LABEL: &str = "cidrd.io/cluster-id";
 
 pub struct State {
     pub settings: Settings,
@@ -96,7 +93,7 @@ impl State {
 
     /// The labels of a Node's allocation: the cluster's ID, and the source of each of `blocks` that is a cloud's.
     pub fn labels(&self, node: &Node, blocks: impl IntoIterator<Item = Cidr>) -> Labels {
-        let mut labels = Labels::from_iter([(CLUSTER_LABEL, &self.cluster_id)]);
+        let mut labels = Labels::from_iter([(CLUSTER_ID_LABEL, &self.cluster_id)]);
         for family in blocks.into_iter().map(Cidr::family) {
             if let Some(cloud) = self.settings.source_of(node, family).cloud() {
                 labels.insert(Allocation::source_label(family), cloud);
@@ -106,12 +103,12 @@ impl State {
     }
 
     pub fn is_ours(&self, allocation: &Allocation) -> bool {
-        allocation.labels.get(CLUSTER_LABEL) == Some(&self.cluster_id)
+        allocation.labels.get(CLUSTER_ID_LABEL) == Some(&self.cluster_id)
     }
 
     /// The ID of the other cluster that an allocation belongs to, if it does.
     pub fn other_cluster<'a>(&self, allocation: &'a Allocation) -> Option<&'a str> {
-        allocation.labels.get(CLUSTER_LABEL).filter(|id| *id != self.cluster_id)
+        allocation.labels.get(CLUSTER_ID_LABEL).filter(|id| *id != self.cluster_id)
     }
 
     /// Whether an allocation has exactly the blocks that this very Node has, or may have.
