@@ -76,3 +76,15 @@ tests:
         alertname: CidrdDown
         exp_alerts:
           - {exp_labels: {severity: critical}, exp_annotations: *down}
+
+  - interval: 1m
+    input_series:
+      - {series: 'cidrd_agent_suspected_leaks{job="leaky"}', values: 2x30}
+      - {series: 'cidrd_agent_suspected_leaks{job="tight"}', values: 0x30}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: CidrdSuspectedLeak}
+      - eval_time: 20m
+        alertname: CidrdSuspectedLeak
+        exp_alerts:
+          - exp_labels: {severity: warning, job: leaky}
+            exp_annotations: {summary: "2 allocations seem unused, but are not safe to free unseen. Run cidrctl check."}

@@ -13,6 +13,7 @@ mod speed;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod whereabouts;
 
 /// What the server's etcd messages need around them.
 mod store {
@@ -22,7 +23,7 @@ mod store {
 use report::Report;
 
 const RUNS: usize = 5;
-const PARTS: [&str; 12] = [
+const PARTS: [&str; 13] = [
     "race",
     "real-nodes",
     "as-shipped",
@@ -31,6 +32,7 @@ const PARTS: [&str; 12] = [
     "etcd",
     "failover",
     "cni",
+    "whereabouts",
     "million",
     "plan",
     "history",
@@ -52,6 +54,7 @@ async fn main() {
             "etcd" => on_etcd::allocate(&mut report).await,
             "failover" => on_etcd::failover(&mut report).await,
             "cni" => cni::add(&mut report).await,
+            "whereabouts" => whereabouts::add(&mut report, !chosen.is_empty()).await,
             "million" => scale::million(&mut report).await,
             "plan" => plan::ten_times(&mut report).await,
             "history" => history::ten_million(&mut report).await,

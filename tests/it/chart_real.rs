@@ -11,15 +11,15 @@ use crate::support::{
 };
 
 const NODES: [&str; 2] = ["node1", "node2"];
-const CTL: &str = "kubectl -n kube-system exec cidrd-0 -- cidrctl";
+pub const CTL: &str = "kubectl -n kube-system exec cidrd-0 -- cidrctl";
 
-struct Site {
-    admin: Shell,
-    nodes: Nodes,
+pub struct Site {
+    pub admin: Shell,
+    pub nodes: Nodes,
 }
 
 impl Site {
-    fn start(settings: &str) -> Self {
+    pub fn start(settings: &str) -> Self {
         let nodes = Nodes::start(settings);
         Self { admin: nodes.shell("node1"), nodes }
     }
@@ -30,7 +30,8 @@ impl Site {
         // As on hosts that were set up from a tarball with its owners.
         site.nodes.shell("node2").run("chown 1001:1001 /opt/cni/bin; chmod 755 /opt/cni/bin").await;
         site.admin.run("install -d -o 1001 -g 1001 -m 700 /var/lib/cidrd").await;
-        site.admin.follow(&examples("install.md", "Give Nodes", "3a.")).await;
+        site.admin.follow(&examples("install.md", "Give Nodes", "Give pods")).await;
+        site.admin.follow(&examples("own-credentials.md", "1. Make", "3a.")).await;
         let ranges = site.admin.run("kubectl get nodes -o jsonpath='{.items[*].spec.podCIDRs[*]}'; echo").await;
         assert_eq!(ranges.split_whitespace().count(), 4, "{ranges}");
         assert_disjoint(ranges.split_whitespace().map(cidr));
@@ -44,26 +45,26 @@ impl Site {
     }
 
     /// Writes the page's network at the newest CNI version that the Nodes have, since only 1.1.0 has STATUS.
-    async fn configure_network(&mut self, example: &Example) {
+    pub async fn configure_network(&mut self, example: &Example) {
         let versions = self.json("CNI_COMMAND=VERSION /opt/cni/bin/bridge </dev/null").await;
         let newest = versions["supportedVersions"].as_array().unwrap().last().unwrap().to_string();
         assert_mentions(&example.commands, &["\"1.0.0\""]);
         self.on_each_node(&Example { commands: example.commands.replace("\"1.0.0\"", &newest), ..example.clone() })
             .await;
-        self.admin.follow(&examples("install.md", "4. Check", "Turn on")).await;
+        self.admin.follow(&examples("own-credentials.md", "4. Check", "")).await;
     }
 
-    async fn json(&mut self, command: &str) -> Value {
+    pub async fn json(&mut self, command: &str) -> Value {
         serde_json::from_str(&self.admin.run(command).await).unwrap()
     }
 
-    async fn create_pod(&mut self, name: &str, node: &str) {
+    pub async fn create_pod(&mut self, name: &str, node: &str) {
         let spec = format!(r#"{{"spec": {{"nodeName": "{node}", "terminationGracePeriodSeconds": 1}}}}"#);
         self.admin.run(&format!("kubectl run {name} --image localhost/busybox:1 --overrides '{spec}'")).await;
     }
 
     /// Waits for a pod to run, and returns its IPv4 and IPv6 address.
-    async fn addresses(&mut self, pod: &str) -> [IpAddr; 2] {
+    pub async fn addresses(&mut self, pod: &str) -> [IpAddr; 2] {
         self.admin.run(&format!("kubectl wait pod/{pod} --for condition=Ready --timeout 110s")).await;
         let pod = self.json(&format!("kubectl get pod {pod} -o json")).await;
         let addresses = [0, 1].map(|at| pod["status"]["podIPs"][at]["ip"].as_str().unwrap().parse::<IpAddr>().unwrap());
@@ -72,7 +73,7 @@ impl Site {
     }
 
     /// Starts a pod, and checks that the server names `holder` for both of its addresses.
-    async fn start_pod(&mut self, name: &str, node: &str, holder: &str) -> [IpAddr; 2] {
+    pub async fn start_pod(&mut self, name: &str, node: &str, holder: &str) -> [IpAddr; 2] {
         self.create_pod(name, node).await;
         let addresses = self.addresses(name).await;
         for address in addresses {
@@ -132,7 +133,7 @@ impl Site {
 #[ignore = "needs root, kubelets and the image; run tests/run"]
 async fn node_block_pods_run_through_an_outage_and_an_upgrade() {
     let mut site = Site::install().await;
-    site.configure_network(&examples("install.md", "3a.", "3b.")[0]).await;
+    site.configure_network(&examples("own-credentials.md", "3a.", "3b.")[0]).await;
     let a = site.start_pod("a", "node1", "node/kubernetes/node1").await;
     let b = site.start_pod("b", "node2", "node/kubernetes/node2").await;
     let healthy = site.health().await;
@@ -158,7 +159,7 @@ async fn node_block_pods_run_through_an_outage_and_an_upgrade() {
 #[ignore = "needs root, kubelets and the image; run tests/run"]
 async fn cluster_wide_pods_run_through_an_outage_an_upgrade_and_a_restore() {
     let mut site = Site::install().await;
-    let steps = examples("install.md", "3b.", "4. Check");
+    let steps = examples("own-credentials.md", "3b.", "4. Check");
     site.admin.follow(&steps[..1]).await;
     site.configure_network(&steps[1]).await;
     let a = site.start_pod("a", "node1", "pod=default/a").await;
@@ -206,8 +207,8 @@ async fn the_chart_works_on_hosts_without_ipv4() {
         examples
     };
     site.admin.follow(&in_ipv6(examples("install.md", "Give Nodes", "Give pods"))[..1]).await;
-    site.admin.follow(&examples("install.md", "Give pods", "3a.")).await;
-    site.configure_network(&in_ipv6(examples("install.md", "3a.", "3b."))[0]).await;
+    site.admin.follow(&examples("own-credentials.md", "1. Make", "3a.")).await;
+    site.configure_network(&in_ipv6(examples("own-credentials.md", "3a.", "3b."))[0]).await;
     site.create_pod("a", "node2").await;
     site.admin.run("kubectl wait pod/a --for condition=Ready --timeout 110s").await;
     let address = site.admin.run("kubectl get pod a -o jsonpath='{.status.podIP}'; echo").await;
@@ -222,6 +223,7 @@ async fn the_chart_works_on_hosts_without_ipv4() {
                --listen-peer-urls http://127.0.0.1:3380 &>/var/log/cidrd-etcd.log &
              kubectl label node node2 node-role.kubernetes.io/control-plane=
              helm upgrade cidrd deploy/helm/cidrd -n kube-system --wait --reuse-values --set server.nodeName= \
+               --set cni.auto=true \
                --set 'etcd.endpoints={{{etcd}}},etcd.replicas=2,apiServer.host=[fd00:30::1]'"
         ))
         .await;
@@ -229,12 +231,16 @@ async fn the_chart_works_on_hosts_without_ipv4() {
         let list = format!("kubectl -n kube-system exec {pod} -- cidrctl list");
         becomes(true, async || site.admin.run(&list).await.contains("node/kubernetes/node2")).await;
     }
+    // The hosts reach either replica with their own tokens, beside the callers of the access file.
+    site.admin.run("kubectl -n kube-system rollout status daemonset/cidrd-cni").await;
+    let logs = "kubectl -n kube-system logs -l app.kubernetes.io/component=cni --tail 50 || true";
+    becomes(2, async || site.admin.run(logs).await.matches("the server has all of this host's").count()).await;
 }
 
 #[tokio::test]
 #[ignore = "needs root, a kubelet and grpcurl; run tests/run"]
 async fn the_access_page_prints_what_it_shows() {
     let mut site = Site::start("");
-    site.admin.follow(&examples("install.md", "1. Make", "2. Open")[..1]).await;
+    site.admin.follow(&examples("own-credentials.md", "1. Make", "2. Open")[..1]).await;
     site.admin.follow(&examples("access.md", "Serve other hosts", "Choose a role")).await;
 }

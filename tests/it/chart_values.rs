@@ -20,8 +20,12 @@ fn settings(schema: &Value, path: &str) -> Vec<(String, Value)> {
     }
     let kind = schema["$ref"].as_str().or(schema["type"].as_str()).unwrap_or_default();
     let setting = match (kind.trim_start_matches("#/definitions/"), path) {
-        (_, ".backup.every") => json!("7m"),
-        (_, ".agent.enabled") => json!(false),
+        (_, ".backup.every" | ".agent.reclaimAfter") => json!("7m"),
+        (_, ".agent.enabled" | ".server.enabled") => json!(false),
+        (_, ".agent.server") => json!("https://other"),
+        (_, ".agent.controllers") => json!(["pods", "nodes"]),
+        (_, ".cni.certManagerIssuer") => json!("Issuer/other"),
+        (_, ".cni.pools") => json!(["other"]),
         ("boolean", _) => json!(true),
         ("string", _) => json!("other"),
         ("path", _) => json!("/other"),
@@ -43,6 +47,8 @@ fn each_value_changes_the_manifests_or_else_is_refused_or_warned_of() {
         "clusterCIDR=10.0.0.0/8".to_owned(),
         format!("clusterCIDR=10.0.0.0/8,{ALL_ON},server.nodeName=a,server.existingClaim=a,backup.existingClaim=a"),
         format!("clusterCIDR=10.0.0.0/8,{ALL_ON},etcd.endpoints={{http://a}},etcd.replicas=2"),
+        "cni.auto=true,cni.enabled=true,cni.pools={a},server.existingClaim=a".into(),
+        "cni.auto=true,cni.enabled=true,server.enabled=false,agent.server=https://a".into(),
     ] {
         let before = render(&base, "").ok();
         assert!(!before.contains("WARNING"), "{base}");
@@ -61,6 +67,32 @@ fn each_value_changes_the_manifests_or_else_is_refused_or_warned_of() {
             let is_warned_of = warnings.iter().any(|it| it.contains(&format!("WARNING: {name} ")));
             assert!(is_warned_of || !before.lines().eq(manifests), "{name} is silently ignored with {base}");
         }
+    }
+}
+
+#[test]
+#[ignore = "needs helm; run tests/run"]
+fn cni_auto_renders_the_same_each_time_and_refuses_what_cannot_work() {
+    let auto = "cni.auto=true,cni.pools={a},server.nodeName=a";
+    assert_eq!(render(auto, "").ok(), render(auto, "").ok());
+    let managed = render(auto, "--set cni.certManagerIssuer=ClusterIssuer/ours").ok();
+    assert_mentions(
+        &managed,
+        &["kind: ClusterIssuer", "secretName: \"release-name-tls\"", "--ca-file=/etc/cidrd/tls/ca.crt"],
+    );
+    assert!(!managed.contains("secrets"), "it needs no right to any Secret");
+    for (values, problem) in [
+        ("cni.auto=true,cni.pools={a}", "needs durable storage"),
+        (&format!("{auto},agent.reclaimAfter=0s"), "reclaimAfter"),
+        ("cni.auto=true,server.nodeName=a", "set cni.pools"),
+        (&format!("{auto},clusterCIDR=10.0.0.0/8,agent.controllers={{nodes}}"), "needs pods"),
+        (&format!("{auto},remote.enabled=true,cni.tlsSecret=a"), "only one of"),
+        ("clusterCIDR=10.0.0.0/8,cni.pools={a}", "need cni.auto"),
+        ("clusterCIDR=10.0.0.0/8,server.enabled=false", "set agent.server"),
+        ("clusterCIDR=10.0.0.0/8,agent.server=https://a", "set server.enabled=false"),
+        ("clusterCIDR=10.0.0.0/8,server.enabled=false,agent.server=https://a,backup.enabled=true", "no store here"),
+    ] {
+        render(values, "").fails(1, &[problem]);
     }
 }
 

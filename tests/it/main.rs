@@ -1,6 +1,7 @@
 //! Tests that drive the real programs. Those that need outside programs or root are ignored; `tests/run` runs them.
 
 mod access;
+mod advertise;
 mod agent;
 #[cfg(feature = "aws")]
 mod agent_aws;
@@ -15,6 +16,7 @@ mod agent_repair;
 mod api;
 mod backup;
 mod chart;
+mod chart_auto;
 mod chart_real;
 mod chart_values;
 mod cli;
@@ -28,6 +30,7 @@ mod cli_warnings;
 mod cni;
 mod cni_adopt;
 mod cni_blocks;
+mod cni_daemon;
 mod cni_gateway;
 mod cni_host_local;
 mod cni_leaks;
@@ -39,16 +42,20 @@ mod examples;
 mod expiry;
 mod faults;
 mod history;
+mod hosts;
 mod install;
+mod issuers;
 mod layers;
 mod links;
 mod monitoring;
 mod overload;
+mod pods;
 mod readme;
 #[cfg(feature = "etcd")]
 mod replicas;
 mod reshape;
 mod server;
+mod stable;
 mod static_build;
 mod support;
 mod switch_over;

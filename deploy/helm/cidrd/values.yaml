@@ -24,6 +24,8 @@ apiServer:
 bindAddress: ""
 
 server:
+  # Off to use a central server, which agent.server names.
+  enabled: true
   # Keeps the pod on one Node, and so with its data. Otherwise it runs on any control-plane Node.
   nodeName: ""
   # Replaces the choice of control-plane Nodes.
@@ -38,6 +40,18 @@ server:
 agent:
   # Off only while a backup is imported.
   enabled: true
+  # nodes and pods. If empty: pods with cni.auto, and nodes unless that is set with no clusterCIDR, pool or source.
+  controllers: []
+  # How long the plugin's grants outlive their pod, Node or workload: from 1s to 24h.
+  reclaimAfter: 5m
+  # With server.enabled=false: https://HOST:PORT, with commas between replicas.
+  server: ""
+  # A name in its certificate, if that is not its host.
+  serverName: ""
+  # A Secret with ca.crt, if no public authority has signed it.
+  caSecret: ""
+  # A Secret with the key token, in place of the agent's ServiceAccount token.
+  tokenSecret: ""
   # pool or gce
   ipv4Source: ""
   # pool, host-prefix, gce or aws
@@ -60,10 +74,20 @@ publisher:
   resources:
     requests: {cpu: 5m, memory: 16Mi}
 
-# Copies cidrd-cni to every Node.
 cni:
+  # Copies cidrd-cni to every Node.
   enabled: false
+  # Also connects it to the server, with TLS and a credential for each Node, and frees what leaks.
+  auto: false
+  # The pools that hosts may take addresses from. A final * matches any ending.
+  pools: []
+  # In place of the certificate that the server's pod makes: a Secret with tls.crt, tls.key and ca.crt, for remote.serverName.
+  tlsSecret: ""
+  # Or cert-manager's Issuer/NAME or ClusterIssuer/NAME. It must supply ca.crt.
+  certManagerIssuer: ""
   binDir: /opt/cni/bin
+  # For `cidrd-cni daemon`.
+  extraArgs: []
   resources:
     requests: {cpu: 1m, memory: 8Mi}
 
@@ -76,13 +100,13 @@ remote:
   # A Secret with access.yaml.
   accessSecret: cidrd-access
   clientCertificates: false
-  # A name in the certificate, by which replicas know each other.
+  # A name in the certificate, by which replicas and the hosts of cni.auto know the server.
   serverName: cidrd
 
 # Keeps the data in etcd, in place of a host's disk.
 etcd:
   endpoints: []
-  # More than one needs remote.enabled, for the calls between them.
+  # More than one needs remote.enabled or cni.auto, for the calls between them.
   replicas: 1
   prefix: /cidrd/
   # A Secret with etcd's ca.crt.

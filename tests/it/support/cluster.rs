@@ -22,7 +22,7 @@ pub struct Cluster {
     pub client: kube::Client,
     pub kubeconfig: PathBuf,
     pub address: String,
-    _api_server: Process,
+    pub api_server: Process,
     #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     pub etcd: Etcd,
     pub folder: TempDir,
@@ -51,7 +51,7 @@ impl Cluster {
              --service-account-issuer https://kubernetes.default.svc --service-account-key-file {dir}/pub \
              --service-account-signing-key-file {dir}/key"
         );
-        let _api_server = Process::spawn(&mut words("kube-apiserver", &api_server));
+        let api_server = Process::spawn(&mut words("kube-apiserver", &api_server));
 
         let kubeconfig = write_kubeconfig(&folder, &format!("https://{host}:{API_PORT}"), "admin-token");
         let config =
@@ -63,7 +63,7 @@ impl Cluster {
         };
         becomes(Ok::<_, String>("ok".to_owned()), async || get("/readyz").await).await;
         becomes(true, async || get("/api/v1/namespaces/default").await.is_ok()).await;
-        Self { client, kubeconfig, address: format!("{host}:{API_PORT}"), _api_server, etcd, folder }
+        Self { client, kubeconfig, address: format!("{host}:{API_PORT}"), api_server, etcd, folder }
     }
 
     pub fn kubeconfig_for(&self, url: &str, token: &str) -> PathBuf {

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod disk;
 pub mod etcd;
+pub mod host;
 pub mod kubelet;
 pub mod manual;
 pub mod netns;
@@ -12,6 +13,8 @@ pub mod plugin;
 mod process;
 pub mod proxy;
 mod server;
+pub mod signer;
+pub mod site;
 #[cfg(feature = "cloud")]
 pub mod stub;
 

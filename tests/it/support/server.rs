@@ -71,7 +71,11 @@ impl Server {
     /// A client that presents a bearer token.
     pub fn client_with(&self, token: &str) -> Client {
         let mut credentials = Credentials::default();
-        std::fs::write(credentials.token_file.insert(self.scratch.path().join(token)), token).unwrap();
+        std::fs::write(
+            credentials.token_file.insert(self.scratch.path().join(&token[token.len().saturating_sub(80)..])),
+            token,
+        )
+        .unwrap();
         Client::with_credentials(self.url().parse().unwrap(), credentials).unwrap().with_deadline(PATIENCE)
     }
 

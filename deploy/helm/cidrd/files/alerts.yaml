@@ -37,6 +37,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pool {{ $labels.pool }} is paused, and makes no new grant. Finish the restore or move, then run cidrctl pool resume."
+      - alert: CidrdSuspectedLeak
+        expr: max by (job) (cidrd_agent_suspected_leaks) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} allocations seem unused, but are not safe to free unseen. Run cidrctl check."
       - alert: CidrdDown
         expr: |
           (group by (job) (last_over_time(cidrd_serving[1d])) unless on (job) cidrd_serving == 1)

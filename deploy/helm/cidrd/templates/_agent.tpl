@@ -1,5 +1,11 @@
 {{- define "cidrd.agentArgs" -}}
+{{- if include "cidrd.hasServer" . -}}
 - --server=unix:/run/cidrd/cidrd.sock
+{{- else -}}
+- {{ print "--server=" .Values.agent.server | quote }}
+- --token-file=/etc/cidrd/token/token
+{{- end }}
+{{- $controllers := include "cidrd.controllers" . }}
 - --metrics-listen={{ include "cidrd.metricsAddress" . }}:{{ .Values.monitoring.agentPort }}
 - --leader-elect={{ gt (int .Values.etcd.replicas) 1 }}
 {{- if gt (int .Values.etcd.replicas) 1 }}
@@ -7,6 +13,10 @@
 - --leader-elect-resource-namespace={{ .Release.Namespace }}
 {{- end }}
 {{- $flags := dict
+  "controllers" (ternary "" $controllers (eq $controllers "nodes"))
+  "reclaim-after" (ternary .Values.agent.reclaimAfter "" (contains "pods" $controllers))
+  "ca-file" (ternary "" "/etc/cidrd/tls/ca.crt" (empty .Values.agent.caSecret))
+  "server-name" .Values.agent.serverName
   "cluster-name" .Values.clusterName
   "cluster-cidr" (include "cidrd.ranges" .Values.clusterCIDR)
   "service-cluster-ip-range" (include "cidrd.ranges" .Values.serviceCIDR)

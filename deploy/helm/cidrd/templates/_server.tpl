@@ -1,7 +1,12 @@
-{{/* The Secrets that the server mounts, by their folders under /etc/cidrd. */}}
+{{/* The Secrets that the server mounts, or else the agent, by their folders under /etc/cidrd. */}}
 {{- define "cidrd.secrets" -}}
+{{- with or (include "cidrd.tlsSecret" .) .Values.agent.caSecret }}
+tls: {{ quote . }}
+{{- end }}
+{{- with .Values.agent.tokenSecret }}
+token: {{ quote . }}
+{{- end }}
 {{- if .Values.remote.enabled }}
-tls: {{ quote .Values.remote.tlsSecret }}
 access: {{ quote .Values.remote.accessSecret }}
 {{- end }}
 {{- range $name, $secret := dict "etcd-ca" .Values.etcd.caSecret "etcd-cert" .Values.etcd.certSecret "etcd-password" .Values.etcd.passwordSecret }}
@@ -14,10 +19,19 @@ access: {{ quote .Values.remote.accessSecret }}
 {{- define "cidrd.serverArgs" -}}
 - --listen=unix:/run/cidrd/cidrd.sock
 - --metrics-listen={{ include "cidrd.metricsAddress" . }}:{{ .Values.monitoring.serverPort }}
-{{- if .Values.remote.enabled }}
+{{- if include "cidrd.isRemote" . }}
+{{- $isMade := eq (include "cidrd.makesCertificate" .) "yes" }}
 - --listen={{ include "cidrd.bindAddress" . }}:{{ .Values.remote.port }}
-- --tls-cert-file=/etc/cidrd/tls/tls.crt
-- --tls-key-file=/etc/cidrd/tls/tls.key
+- --tls-cert-file=/etc/cidrd/tls/{{ ternary "tls.pem" "tls.crt" $isMade }}
+- --tls-key-file=/etc/cidrd/tls/{{ ternary "tls.pem" "tls.key" $isMade }}
+{{- end }}
+{{- if .Values.cni.auto }}
+- --access-file=/etc/cidrd/host-access/access.yaml
+{{- if .Values.etcd.endpoints }}
+- --issuer-keys-dir=/var/cache/cidrd
+{{- end }}
+{{- end }}
+{{- if .Values.remote.enabled }}
 - --access-file=/etc/cidrd/access/access.yaml
 {{- if .Values.remote.clientCertificates }}
 - --tls-client-ca-file=/etc/cidrd/tls/ca.crt
@@ -38,7 +52,7 @@ access: {{ quote .Values.remote.accessSecret }}
 - {{ print "--etcd-user=" .user | quote }}
 - --etcd-password-file=/etc/cidrd/etcd-password/password
 {{- end }}
-{{- if $.Values.remote.enabled }}
+{{- if include "cidrd.isRemote" $ }}
 - --advertise=$(HOST_IP)
 {{- end }}
 {{- if gt (int .replicas) 1 }}

@@ -4,6 +4,9 @@
 {{- /* A template cannot read values.yaml, so the defaults that are not empty are repeated here. */}}
 {{- $defaults := dict
   "cni.binDir" "/opt/cni/bin"
+  "agent.reclaimAfter" "5m"
+  "server.resources" (dict "requests" (dict "cpu" "20m" "memory" "64Mi"))
+  "monitoring.serverPort" 7432
   "server.hostPath" "/var/lib/cidrd"
   "remote.port" 7431
   "remote.tlsSecret" "cidrd-tls"
@@ -17,6 +20,8 @@
   "cni.resources" (dict "requests" (dict "cpu" "1m" "memory" "8Mi"))
   "backup.resources" (dict "requests" (dict "cpu" "1m" "memory" "16Mi"))
 }}
+{{- $hasServer := include "cidrd.hasServer" $ }}
+{{- $controllers := include "cidrd.controllers" $ }}
 {{- /* Each rule: whether it applies, why, and the values that then do nothing. */}}
 {{- $rules := list
   (list .server.nodeName "with server.nodeName" "server.nodeSelector")
@@ -24,9 +29,14 @@
   (list .etcd.endpoints "with etcd.endpoints" "server.hostPath server.existingClaim")
   (list (not .etcd.endpoints) "without etcd.endpoints" "etcd.prefix etcd.caSecret etcd.certSecret etcd.user etcd.passwordSecret")
   (list (not .publisher.enabled) "without publisher.enabled" "publisher.extraArgs publisher.resources")
-  (list (not .cni.enabled) "without cni.enabled" "cni.binDir cni.resources")
-  (list (not .remote.enabled) "without remote.enabled" "remote.port remote.tlsSecret remote.accessSecret remote.clientCertificates")
-  (list (eq (int .etcd.replicas) 1) "with one replica" "remote.serverName")
+  (list (not (or .cni.enabled .cni.auto)) "without cni.enabled" "cni.binDir cni.resources")
+  (list (not .cni.auto) "without cni.auto" "cni.extraArgs")
+  (list (not (contains "pods" $controllers)) "without the pods controller" "agent.reclaimAfter")
+  (list (not $hasServer) "with server.enabled=false" "server.hostPath server.existingClaim server.extraArgs server.resources monitoring.serverPort")
+  (list (not $hasServer) "with server.enabled=false, as the central server's access file says which pools hosts may use" "cni.pools")
+  (list (not (include "cidrd.isRemote" $)) "without remote.enabled" "remote.port")
+  (list (not .remote.enabled) "without remote.enabled" "remote.tlsSecret remote.accessSecret remote.clientCertificates")
+  (list (and (eq (int .etcd.replicas) 1) (not (and .cni.auto $hasServer))) "with one replica" "remote.serverName")
   (list (not .backup.enabled) "without backup.enabled" "backup.every backup.keep backup.hostPath backup.existingClaim backup.resources")
   (list .backup.existingClaim "with backup.existingClaim" "backup.hostPath")
   (list (not .monitoring.prometheusOperator) "without monitoring.prometheusOperator" "monitoring.labels")
@@ -40,7 +50,7 @@ WARNING: {{ $name }} has no effect {{ index $rule 1 }}.
 {{- end }}
 {{- end }}
 {{- /* --reuse-values carries over 0.0.0.0, which was once the default. */}}
-{{- if and (eq .bindAddress "[::]") (not (or .remote.enabled .monitoring.enabled)) }}
+{{- if and (eq .bindAddress "[::]") (not (or (include "cidrd.isRemote" $) .monitoring.enabled)) }}
 WARNING: bindAddress has no effect without remote.enabled or monitoring.enabled.
 {{- end }}
 {{- /* The source can also be chosen in agent.extraArgs or agent.env. */}}

@@ -6,8 +6,15 @@ kind: ClusterRole
 metadata:
   name: {{ $name }}
 rules:
+  {{- if contains "nodes" (include "cidrd.controllers" .) }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  {{- end }}
+  {{- if contains "pods" (include "cidrd.controllers" .) }}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
+  - {apiGroups: [kubevirt.io], resources: [virtualmachines, virtualmachineinstances], verbs: [get]}
+  {{- end }}
   # Its UID is the cluster's ID.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   {{- with .Values.agent }}
@@ -18,6 +25,7 @@ rules:
 {{- /* A Node's events go in the default namespace. */}}
 {{- $roles := dict "events" "default" }}
 {{- if gt (int .Values.etcd.replicas) 1 }}{{ $_ := set $roles "lease" .Release.Namespace }}{{ end }}
+{{- if .Values.cni.auto }}{{ $_ := set $roles "advertise" .Release.Namespace }}{{ end }}
 {{- range $role, $namespace := $roles }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -28,6 +36,11 @@ metadata:
 rules:
   {{- if eq $role "events" }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- else if eq $role "advertise" }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $.Release.Name }}-hosts], verbs: [create, patch]}
+  {{- if include "cidrd.makesCertificate" $ }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $.Release.Name }}-ca], verbs: [get, update]}
+  {{- end }}
   {{- else }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}

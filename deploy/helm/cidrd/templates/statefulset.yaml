@@ -1,7 +1,8 @@
 {{- $id := include "cidrd.id" . }}
 {{- $secrets := include "cidrd.secrets" . | fromYaml }}
 {{- $stores := dict }}
-{{- if not .Values.etcd.endpoints }}{{ $_ := set $stores "data" .Values.server }}{{ end }}
+{{- $hasServer := include "cidrd.hasServer" . }}
+{{- if and $hasServer (not .Values.etcd.endpoints) }}{{ $_ := set $stores "data" .Values.server }}{{ end }}
 {{- if .Values.backup.enabled }}{{ $_ := set $stores "backups" .Values.backup }}{{ end }}
 {{- /* `helm template` prints no notes. */}}
 {{- include "cidrd.warnings" . | replace "\n" "\n# " }}
@@ -23,7 +24,7 @@ spec:
     metadata:
       labels: {{- include "cidrd.labels" (list . "server") | nindent 8 }}
       annotations:
-        kubectl.kubernetes.io/default-container: server
+        kubectl.kubernetes.io/default-container: {{ if $hasServer }}server{{ else }}agent{{ end }}
     spec:
       {{- include "cidrd.pod" . | nindent 6 }}
       priorityClassName: system-cluster-critical
@@ -55,7 +56,11 @@ spec:
             - {name: {{ $name }}, mountPath: /folder}
         {{- end }}
         {{- end }}
+        {{- if include "cidrd.makesCertificate" . }}
+        {{- include "cidrd.advertise" (list . "certificate" "--once") | nindent 8 }}
+        {{- end }}
       containers:
+        {{- if $hasServer }}
         - name: server
           {{- include "cidrd.container" (list . $id) | nindent 10 }}
           command: [cidrd]
@@ -64,9 +69,13 @@ spec:
             # For `kubectl exec ... cidrctl`.
             - {name: CIDRD_SERVER, value: "unix:/run/cidrd/cidrd.sock"}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            {{- if .Values.cni.auto }}
+            # For the keys that sign the hosts' tokens.
+            {{- include "cidrd.apiServerEnv" . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: server-metrics, containerPort: {{ .Values.monitoring.serverPort }}}
-            {{- if .Values.remote.enabled }}
+            {{- if include "cidrd.isRemote" . }}
             - {name: grpc, containerPort: {{ .Values.remote.port }}}
             {{- end }}
           {{- include "cidrd.probes" .Values.monitoring.serverPort | nindent 10 }}
@@ -79,6 +88,16 @@ spec:
             {{- range $name, $_ := $secrets }}
             - {name: {{ $name }}, mountPath: /etc/cidrd/{{ $name }}, readOnly: true}
             {{- end }}
+            {{- if include "cidrd.makesCertificate" . }}
+            - {name: tls, mountPath: /etc/cidrd/tls, readOnly: true}
+            {{- end }}
+            {{- if .Values.cni.auto }}
+            - {name: host-access, mountPath: /etc/cidrd/host-access, readOnly: true}
+            {{- if .Values.etcd.endpoints }}
+            - {name: issuer-keys, mountPath: /var/cache/cidrd}
+            {{- end }}
+            {{- end }}
+        {{- end }}
         {{- if .Values.agent.enabled }}
         - name: agent
           {{- include "cidrd.container" (list . $id) | nindent 10 }}
@@ -92,7 +111,17 @@ spec:
           {{- include "cidrd.probes" .Values.monitoring.agentPort | nindent 10 }}
           resources: {{- toYaml .Values.agent.resources | nindent 12 }}
           volumeMounts:
+            {{- if $hasServer }}
             - {name: socket, mountPath: /run/cidrd}
+            {{- else }}
+            - {name: token, mountPath: /etc/cidrd/token, readOnly: true}
+            {{- if .Values.agent.caSecret }}
+            - {name: tls, mountPath: /etc/cidrd/tls, readOnly: true}
+            {{- end }}
+            {{- end }}
+        {{- end }}
+        {{- if .Values.cni.auto }}
+        {{- include "cidrd.advertise" (list . "advertise") | nindent 8 }}
         {{- end }}
         {{- if .Values.backup.enabled }}
         - name: backup
@@ -106,8 +135,24 @@ spec:
             - {name: backups, mountPath: /backups}
         {{- end }}
       volumes:
+        {{- if $hasServer }}
         - name: socket
           emptyDir: {medium: Memory}
+        {{- else if not .Values.agent.tokenSecret }}
+        {{- include "cidrd.tokenVolume" . | nindent 8 }}
+        {{- end }}
+        {{- if include "cidrd.makesCertificate" . }}
+        - name: tls
+          emptyDir: {medium: Memory}
+        {{- end }}
+        {{- if and .Values.cni.auto $hasServer }}
+        - name: host-access
+          configMap: {name: {{ .Release.Name }}-host-access}
+        {{- if .Values.etcd.endpoints }}
+        - name: issuer-keys
+          emptyDir: {}
+        {{- end }}
+        {{- end }}
         {{- range $name, $store := $stores }}
         - name: {{ $name }}
           {{ include "cidrd.storage" $store }}
