@@ -10,6 +10,7 @@ use crate::{
     host::publish::PublishFlags,
     kube::flags::period,
     nodes::flags::{AuditFlags, RunFlags},
+    whereabouts::command::MoveFlags,
 };
 
 /// Gives Kubernetes Nodes their pod ranges from a cidrd server, and frees the addresses of pods that are gone.
@@ -59,6 +60,8 @@ pub enum Command {
     Publish(PublishFlags),
     /// Report what is wrong with the Nodes' pod ranges, and change nothing
     Audit(Box<AuditFlags>),
+    /// Show how Multus networks would move from whereabouts to cidrd-cni, and with --apply move them
+    FromWhereabouts(MoveFlags),
     /// Tell the hosts' `cidrd-cni daemon` where the server is, and make the server's certificate. The chart runs this
     Advertise(AdvertiseFlags),
 }

@@ -41,6 +41,13 @@ pub fn find(flags: &Flags, matches: &ArgMatches) -> Vec<String> {
         Some(Command::Publish(publish)) => {
             [vec![(CREDENTIALS, true, "because publish never calls the cidrd server")], of_kube(&publish.kube)].concat()
         }
+        Some(Command::FromWhereabouts(moving)) => {
+            let rules: Vec<Rule> = vec![
+                (&["whereabouts-namespace"], !moving.back, "without --back"),
+                (&["drop-static-addresses"], moving.back, "with --back"),
+            ];
+            [rules, of_kube(&moving.kube)].concat()
+        }
         Some(Command::Audit(audit)) => {
             [of_audit(audit.server.is_some()), of_plan(&audit.plan), of_kube(&audit.kube)].concat()
         }

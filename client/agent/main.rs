@@ -3,6 +3,7 @@
 //! - `nodes/` is the Node controller, and `audit`.
 //! - `pods/` is the pods controller.
 //! - `advertise/` tells the hosts how to reach the server.
+//! - `whereabouts/` moves networks from whereabouts, and back.
 //! - `host/` is the publisher, which runs on each host.
 //! - `kube/` is what any controller needs. It knows nothing of the others.
 
@@ -14,6 +15,7 @@ mod kube;
 mod monitor;
 mod nodes;
 mod pods;
+mod whereabouts;
 
 use std::{future::pending, process::ExitCode};
 
@@ -39,6 +41,7 @@ async fn main() -> ExitCode {
         Some(Command::Advertise(advertise)) => exit_code(advertise::run(advertise, flags.credentials).await),
         Some(Command::Publish(flags)) => exit_code(publish::run(flags).await),
         Some(Command::Audit(audit)) => audit::run(*audit, flags.credentials).await,
+        Some(Command::FromWhereabouts(moving)) => whereabouts::command::run(moving, flags.credentials).await,
     }
 }
 

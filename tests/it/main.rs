@@ -63,3 +63,4 @@ mod task_pages;
 mod tls;
 mod transactions;
 mod tutorial;
+mod whereabouts;
