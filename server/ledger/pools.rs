@@ -20,6 +20,14 @@ impl Ledger {
         Ok(cooling.map(|(block, _)| block.cidr).take(most).collect())
     }
 
+    /// The subnets that a slice is cut from, each with its gateway.
+    pub fn subnets_of_slice(&self, space: &str, name: &str) -> Result<Vec<(Cidr, Option<std::net::IpAddr>)>, Refusal> {
+        let (space, state) = self.find_pool(space, name)?;
+        let Some(subnet) = space.subnet_of(state).filter(|_| !space.is_subnet(state)) else { return Ok(Vec::new()) };
+        let has_part = |range: &&Cidr| state.spec().ranges.iter().any(|&part| range.contains(part));
+        Ok(subnet.spec().ranges.iter().filter(has_part).map(|&range| (range, subnet.gateway_of(range))).collect())
+    }
+
     /// The innermost pool that contains `cidr`, then its parent, and so on up.
     pub fn pools_around(&self, space: &str, cidr: Cidr) -> Vec<&str> {
         let Some(space) = self.spaces.get(space) else { return Vec::new() };

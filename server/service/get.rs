@@ -2,7 +2,7 @@
 
 use cidrd::{
     proto,
-    wire::{decode_space, strings},
+    wire::{decode_space, string, strings},
 };
 
 use super::{context::Context, error::Error, load::LargeReply};
@@ -17,10 +17,16 @@ pub async fn pool(mut context: Context, message: proto::GetPoolRequest) -> Resul
     let (most, reply) =
         if message.list_cooling_blocks { (COOLING_BLOCKS_LISTED, LargeReply::PAGE) } else { (0, LargeReply::POOL) };
     context.reserve(reply).await?;
-    let ((pool, cooling), epoch) = context
-        .run(move |ledger, _, _| Ok((ledger.get_pool(&space, &name)?, ledger.cooling_in(&space, &name, most)?)))
+    let ((pool, cooling, subnets), epoch) = context
+        .run(move |ledger, _, _| {
+            let (pool, cooling) = (ledger.get_pool(&space, &name)?, ledger.cooling_in(&space, &name, most)?);
+            Ok((pool, cooling, ledger.subnets_of_slice(&space, &name)?))
+        })
         .await?;
-    Ok(proto::GetPoolResponse { pool: Some(context.scope.show_pool(&pool)), epoch, cooling_blocks: strings(&cooling) })
+    let subnets =
+        subnets.into_iter().map(|(cidr, gateway)| proto::Subnet { cidr: cidr.to_string(), gateway: string(gateway) });
+    let pool = Some(context.scope.show_pool(&pool));
+    Ok(proto::GetPoolResponse { pool, epoch, cooling_blocks: strings(&cooling), subnets: subnets.collect() })
 }
 
 pub async fn allocation(

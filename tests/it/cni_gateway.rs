@@ -97,3 +97,17 @@ async fn hosts_share_a_reservation_that_outlasts_their_pods_and_a_restore() {
     }
     assert_eq!(server.held().await, reserved);
 }
+
+#[tokio::test]
+async fn on_a_slice_a_bridge_takes_the_gateway_of_the_subnet() {
+    let server = Server::start("").await;
+    server.ctl("pool create lan 10.1.0.0/24 fd01::/64 --kind addresses --gateway 10.1.0.254").ok();
+    server.ctl("pool create w 10.1.0.10-10.1.0.20 fd01::10-fd01::20 --parent lan").ok();
+    let expected =
+        json!([{"address": "10.1.0.10/24", "gateway": "10.1.0.254"}, {"address": "fd01::10/64", "gateway": "fd01::1"}]);
+    assert_eq!(bridge(&server).call("ADD", "a").json()["ips"], expected);
+    assert_eq!(
+        Vec::from_iter(server.held().await.into_keys().filter(|it| it.contains("gateway"))),
+        ["cni/gateway/fd01::1"]
+    );
+}

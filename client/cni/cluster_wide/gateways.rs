@@ -13,23 +13,30 @@ use crate::{
     error::{Code, Error, warn},
 };
 
-/// The ranges in which the main plugin chooses the gateway.
-pub fn ranges_without(pool: &PoolSpec) -> Vec<Cidr> {
+/// The subnets in which the main plugin chooses the gateway.
+pub async fn subnets_without(config: &Config, pool: &PoolSpec) -> Result<Vec<Cidr>, Error> {
+    if pool.parent.is_some() && pool.gateways.is_empty() {
+        let subnets = config.client()?.subnets_of_slice(&pool.space, &pool.name).await?;
+        if !subnets.is_empty() {
+            return Ok(subnets.into_iter().filter(|(_, gateway)| gateway.is_none()).map(|(cidr, _)| cidr).collect());
+        }
+    }
     let with = Vec::from_iter(pool.gateways_by_range().map(|(range, _)| range));
-    pool.ranges.iter().copied().filter(|range| pool.kind == PoolKind::Addresses && !with.contains(range)).collect()
+    Ok(pool.ranges.iter().copied().filter(|range| pool.kind == PoolKind::Addresses && !with.contains(range)).collect())
 }
 
-/// Reserves the gateways before a grant, so that a refusal uses up no address. Returns the ranges whose gateway cannot
+/// Reserves the gateways before a grant, so that a refusal uses up no address. Returns the subnets whose gateway cannot
 /// be had, and fails if that leaves a family with none.
-pub async fn reserve_open_ranges(config: &Config, pool: &PoolSpec) -> Result<Vec<Cidr>, Error> {
+pub async fn reserve_open(config: &Config, pool: &PoolSpec, subnets: Vec<Cidr>) -> Result<Vec<Cidr>, Error> {
     if pool.paused || pool.draining {
         return Ok(Vec::new());
     }
     let mut unusable = Vec::new();
-    for range in ranges_without(pool).into_iter().filter(|range| !pool.draining_ranges.contains(range)) {
+    for range in subnets.into_iter().filter(|subnet| pool.open_ranges().any(|open| subnet.contains(open))) {
         let Err(error) = reserve(config, first_host(range)).await else { continue };
         unusable.push(range);
-        let has_other = pool.open_ranges().any(|other| other.family() == range.family() && !unusable.contains(&other));
+        let is_usable = |other| !unusable.iter().any(|subnet: &Cidr| subnet.contains(other));
+        let has_other = pool.open_ranges().any(|other| other.family() == range.family() && is_usable(other));
         if error.code == Code::TryAgainLater || !has_other {
             return Err(error);
         }
@@ -45,7 +52,7 @@ pub async fn adopt(config: &Config) -> Result<Vec<Result<IpAddr, Error>>, Error>
     let pool = config.client()?.get_pool(&config.ipam.space, name).await?;
     let missing = || Error::config("ipam.pool", format!("{name:?} does not exist, so its gateway is not reserved"));
     let mut outcomes = Vec::new();
-    for gateway in ranges_without(&pool.ok_or_else(missing)?.spec).into_iter().map(first_host) {
+    for gateway in subnets_without(config, &pool.ok_or_else(missing)?.spec).await?.into_iter().map(first_host) {
         outcomes.push(reserve(config, gateway).await.map(|()| gateway));
     }
     Ok(outcomes)

@@ -128,11 +128,12 @@ impl<'a> ClusterWide<'a> {
         // Allocate reports a missing pool.
         let pool = self.config.client()?.get_pool(self.space(), pool).await?.unwrap_or_default().spec;
         if self.config.host_is_gateway() {
-            let mut chosen = gateways::ranges_without(&pool).into_iter().map(first_host);
+            let subnets = gateways::subnets_without(self.config, &pool).await?;
+            let mut chosen = subnets.iter().copied().map(first_host);
             if let Some(gateway) = chosen.find(|gateway| attachment.fixed.contains(gateway)) {
                 return Err(gateway_is_no_pod_address(gateway));
             }
-            request.avoid = gateways::reserve_open_ranges(self.config, &pool).await?;
+            request.avoid = gateways::reserve_open(self.config, &pool, subnets).await?;
         }
         if !attachment.fixed.is_empty() {
             let block = |&family| match attachment.fixed_in(family) {

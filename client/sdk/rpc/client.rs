@@ -124,6 +124,23 @@ impl Client {
         Ok(wire::parse_each("cooling_blocks", &reply.cooling_blocks, wire::decode_cidr)?)
     }
 
+    /// The subnets that a slice is cut from, each with its gateway. Empty for any other pool.
+    pub async fn subnets_of_slice(
+        &self,
+        space: &str,
+        name: &str,
+    ) -> Result<Vec<(crate::Cidr, Option<std::net::IpAddr>)>, Error> {
+        let request =
+            proto::GetPoolRequest { space: space.to_owned(), name: name.to_owned(), list_cooling_blocks: false };
+        let subnet = |proto::Subnet { cidr, gateway }| {
+            Ok((
+                wire::parse("subnets.cidr", &cidr)?,
+                wire::parse_given("subnets.gateway", &gateway, crate::parse_address)?,
+            ))
+        };
+        call!(self, Retry::Always, get_pool, request)?.subnets.into_iter().map(subnet).collect()
+    }
+
     /// Changes a pool. What is held stays held.
     pub async fn update_pool(&self, request: UpdatePoolRequest) -> Result<SavedPool, Error> {
         let request = proto::UpdatePoolRequest { validate_only: self.validate_only, ..request.encode() };
