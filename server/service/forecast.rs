@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, mem::take};
 
-use cidrd::{proto, wire::Encode};
+use cidrd::{Pool, proto, wire::Encode};
 
 use super::{
     context::Context,
@@ -66,10 +66,10 @@ pub async fn list(
     let next = page.end.map(|key| pager.token(&revision, Position { key, ..Position::default() }));
     let forecast = move |_: &_| {
         let gap = |gap: &Gap| record::time(gap.start_unix_nanos)..record::time(gap.end_unix_nanos);
-        let (gaps, trimmed) = (Vec::from_iter(view.gaps().iter().map(gap)), trimmed_until(&view));
+        let (gaps, trimmed) = (Vec::from_iter(view.gaps().iter().map(gap)), trimmed_until(&view, &page.pools));
         let mut forecasts = Vec::new();
         for pool in &page.pools {
-            let trimmed = trimmed.get(&(pool.spec.space.clone(), pool.spec.name.clone())).copied().unwrap_or_default();
+            let trimmed = trimmed.get(&(&*pool.spec.space, &*pool.spec.name)).copied().unwrap_or_default();
             let period = Period { now, days, since: record::time(trimmed.max(view.since_unix_nanos())), gaps: &gaps };
             forecasts.extend(pool.usage.iter().map(|usage| trends.growth.forecast(pool, usage, &period).encode()));
         }
@@ -79,14 +79,13 @@ pub async fn list(
     Ok(proto::ListForecastsResponse { forecasts, next_page_token: next.unwrap_or_default(), ..reply })
 }
 
-/// By space and pool, the time of the latest event about it that history has lost.
-fn trimmed_until(view: &View) -> HashMap<(String, String), u64> {
+/// By space and name, the time of the latest event that history has lost about each of these pools, which are in order.
+fn trimmed_until<'a>(view: &'a View, pools: &[Pool]) -> HashMap<(&'a str, &'a str), u64> {
+    let [first, last] = [pools.first(), pools.last()].map(|pool| pool.map(|it| (&*it.spec.space, &*it.spec.name)));
     let mut until = HashMap::<_, u64>::new();
-    for trimmed in view.trimmed() {
-        for pool in trimmed.reach.other_pools.into_iter().chain([trimmed.pool]) {
-            let latest = until.entry((trimmed.space.clone(), pool)).or_default();
-            *latest = trimmed.reach.unix_nanos.max(*latest);
-        }
+    for (space, pool, nanos) in view.trimmed_times().filter(|it| (first..=last).contains(&Some((it.0, it.1)))) {
+        let latest = until.entry((space, pool)).or_default();
+        *latest = nanos.max(*latest);
     }
     until
 }

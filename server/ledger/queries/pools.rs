@@ -42,11 +42,7 @@ impl PoolQuery {
             (Some(name), ..) => [&**name].into(),
             (_, Some(parent), _) => space.delegations(parent).map(|(_, child)| &*child.spec().name).collect(),
             (.., Some(address)) => space.ranges().overlapping(address).map(|(_, name)| &**name).collect(),
-            _ => {
-                return Box::new(
-                    space.pools().map(|state| &state.pool).skip_while(move |pool| *pool.spec.name < *start),
-                );
-            }
+            _ => return Box::new(space.pools_from(start).map(|state| &state.pool)),
         };
         Box::new(names.split_off(start).into_iter().filter_map(|name| Some(&space.pool(name)?.pool)))
     }

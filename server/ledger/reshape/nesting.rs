@@ -1,5 +1,7 @@
 //! Pools form a tree: each lies within its parent, and overlaps no pool but its ancestors and descendants.
 
+use std::collections::HashMap;
+
 use cidrd::{PoolKind, PoolSpec};
 
 use super::draft::Draft;
@@ -76,6 +78,8 @@ impl Draft<'_> {
 
     fn check_overlaps(&self, spec: &PoolSpec) -> Result<(), Refusal> {
         let ancestors = Vec::from_iter(self.lineage(&spec.name).map(|spec| &spec.name));
+        // The levels of the pools that are known to be below it, so that thousands need not each climb to the top.
+        let mut levels = HashMap::from([(&spec.name, ancestors.len())]);
         for window in self.windows(&spec.name) {
             let Some(&range) = spec.ranges.iter().find(|range| range.contains(window)) else { continue };
             for (other_range, other) in self.overlapping(window).filter(|(_, other)| !ancestors.contains(&&other.name))
@@ -84,10 +88,15 @@ impl Draft<'_> {
                 if !other_range.contains(range) && self.is_placed_anew(other) {
                     continue;
                 }
-                if self.lineage(&other.name).all(|above| above.name != spec.name) {
-                    return Err(Refusal::PoolOverlap { range, other_range, pool: other.name.clone() });
-                }
-                limits::at_most("parent", self.lineage(&other.name).count(), limits::DEPTH, "levels")?;
+                let level = match other.parent.as_ref().and_then(|parent| levels.get(parent)) {
+                    Some(above) => above + 1,
+                    None if self.lineage(&other.name).any(|it| it.name == spec.name) => {
+                        self.lineage(&other.name).count()
+                    }
+                    None => return Err(Refusal::PoolOverlap { range, other_range, pool: other.name.clone() }),
+                };
+                limits::at_most("parent", level, limits::DEPTH, "levels")?;
+                levels.insert(&other.name, level);
             }
         }
         Ok(())

@@ -68,6 +68,11 @@ impl Space {
         self.pools.values()
     }
 
+    /// Those from this name on.
+    pub fn pools_from(&self, name: &str) -> impl Iterator<Item = &PoolState> + use<'_> {
+        self.pools.range(name.to_owned()..).map(|(_, state)| state)
+    }
+
     /// By name.
     pub fn auto_selected(&self) -> impl Iterator<Item = &PoolState> {
         self.auto_selected.iter().filter_map(|name| self.pool(name))

@@ -143,6 +143,14 @@ impl View {
             .collect()
     }
 
+    /// A space, a pool, and the time of an event about it that was trimmed. The latest of each pool is among them.
+    pub fn trimmed_times(&self) -> impl Iterator<Item = (&str, &str, u64)> {
+        self.pools.values().filter(|pool| pool.record.reach.revision > 0).flat_map(|pool| {
+            let PoolHistory { space, pool, reach, .. } = &pool.record;
+            reach.other_pools.iter().chain([pool]).map(|pool| (&**space, &**pool, reach.unix_nanos))
+        })
+    }
+
     /// Every event that passes a filter is there from this time on, and after this revision.
     pub fn reach(&self, filter: &Filter) -> (SystemTime, u64) {
         self.reach_of(filter, |pool, address| pool.blocks.overlaps(address) || pool.ranges.overlaps(address))
