@@ -224,6 +224,8 @@ async fn a_network_moves_with_its_addresses_and_whereabouts_can_only_release() {
 async fn a_move_that_is_killed_in_either_direction_goes_on_and_renumbers_no_pod() {
     let world = World::start().await;
     for step in ["paused", "fenced", "rewrote"] {
+        // The last kill may have come too late to leave anything to rewrite.
+        world.network("storage", &storage());
         world.kill_after(step, "--apply").await;
     }
     world.run("--apply").ok();
@@ -312,4 +314,69 @@ async fn a_move_that_could_harm_a_pod_is_refused_before_whereabouts_is_stopped()
     world.run(&flags).fails(2, &["waits for kubernetes (its pods controller has not said"]);
     assert!(world.whereabouts_can_grant());
     assert_eq!(world.definition("storage")["spec"]["config"], storage());
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver"]
+async fn a_run_after_a_restore_brings_back_what_the_backup_lacks() {
+    let mut world = World::start().await;
+    world.server.ctl("pool create lan 10.7.0.0/24 fd00:7::/64 --kind addresses --gateway 10.7.0.1").ok();
+    let before_the_move = world.server.ctl("export").ok();
+    world.run("--apply").ok();
+    let after_the_move = world.server.ctl("export").ok();
+    assert_mentions(world.run("--back --apply").ok(), &["kube-system/10.7.0.0-24"]);
+    becomes(true, async || world.whereabouts_can_grant()).await;
+    world.set_entry(13, entry("later"), "").ok();
+    world.pod("later", &["10.7.0.13"]);
+    world.run("--apply").ok();
+    let held = world.addresses().await;
+    assert_eq!(held, [&ADOPTED[..], &["10.7.0.13/32"]].concat());
+
+    for (backup, said, may_grant) in
+        [(after_the_move, "left storage paused", false), (before_the_move, "resumed storage", true)]
+    {
+        world.server.process.kill();
+        std::fs::remove_dir_all(&world.server.data_dir).unwrap();
+        world.server.restart().await;
+        world.server.ctl_with("import -", &backup).ok();
+        assert_mentions(world.run("--apply").ok(), &[said]);
+        assert_eq!((&world.addresses().await, world.cidrd_may_grant().await), (&held, may_grant));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs kube-apiserver"]
+async fn an_adopted_address_is_freed_once_its_pod_has_a_new_sandbox() {
+    let world = World::start().await;
+    world.run("--apply").ok();
+    let uid = world.kubectl("get pod web -o jsonpath={.metadata.uid}").ok();
+    let request = AllocateRequest::new("cni/kubernetes/n1/host/storage/c-rebooted/net1").pool("storage");
+    let request = request.label("cidrd.io/pod", "default/web").label("cidrd.io/pod-uid", uid);
+    world.server.client().allocate(request).await.unwrap();
+    let _agent = world.cluster.agent(&world.server, "--controllers pods --reclaim-after 200ms");
+    becomes("", async || world.server.held_by("cni/kubernetes/n1/whereabouts/storage/c-web/net1").await).await;
+    assert_eq!(world.addresses().await, ["10.7.0.11/32", "10.7.0.12/32", "10.7.0.13/32,fd00:7::2/128"]);
+}
+
+#[tokio::test]
+async fn a_pool_that_has_not_moved_is_resumed_only_by_name_and_force() {
+    let server = Server::start("").await;
+    let stages = ["moved", "moving", "moving-back", "moved-back"];
+    for (at, stage) in stages.iter().enumerate() {
+        server.ctl(&format!("pool create {stage} 10.{at}.0.0/16 --paused --label cidrd.io/whereabouts={stage}")).ok();
+    }
+    for line in ["pool resume --all", "pool resume --all --force"] {
+        let ran = server.ctl(line);
+        assert_mentions(&ran.stderr, &["pool moving stays paused", "pool moved-back stays paused"]);
+        ran.ok();
+    }
+    server.ctl("allocate a --pool moved").ok();
+    for stage in &stages[1..] {
+        for verb in ["resume", "reopen"] {
+            server.ctl(&format!("pool {verb} {stage}")).fails(6, &["from-whereabouts", "--force"]);
+        }
+        server.ctl(&format!("allocate {stage} --pool {stage}")).fails(6, &["paused"]);
+        server.ctl(&format!("pool resume {stage} --force")).ok();
+        server.ctl(&format!("allocate {stage} --pool {stage}")).ok();
+    }
 }

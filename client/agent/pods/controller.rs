@@ -4,12 +4,12 @@ use std::{
     cell::{Cell, RefCell},
     collections::{HashMap, HashSet},
     convert::Infallible,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use cidrd::{
     Allocation, Client, Filter, Labels, Reason, ReleaseRequest, Revision, UpdateAllocationRequest,
-    kubernetes::{LEAK_LABEL, Owner, POD_LABEL, POD_UID_LABEL, User},
+    kubernetes::{LEAK_LABEL, POD_LABEL, POD_UID_LABEL, User},
     wire::listed,
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -20,6 +20,7 @@ use tracing::{info, warn};
 
 use super::{
     decide::{Identity, Verdict, judge},
+    latest::Latest,
     live,
     metrics::{METRICS, ResetOnDrop},
     view::View,
@@ -141,7 +142,7 @@ impl Controller<'_> {
 
     async fn pass(&self, pending: &mut AllPending) -> Result<(), cidrd::Error> {
         let (mut seen, mut candidates, mut suspected, mut namesakes) = (HashSet::new(), Vec::new(), 0, 0);
-        let mut latest_hosts = HashMap::<String, (SystemTime, String)>::new();
+        let mut latest = Latest::default();
         let mut pages = self.server.allocation_pages(Filter::all_spaces().owner_prefix("cni"));
         while let Some(page) = pages.try_next().await? {
             let view = self.view.borrow();
@@ -149,12 +150,8 @@ impl Controller<'_> {
                 let pod = held.labels.get(POD_LABEL).zip(held.labels.get(POD_UID_LABEL));
                 let pod = pod.filter(|(pod, uid)| view.has_pod(pod, uid) || view.seen.contains(*uid));
                 seen.extend(pod.map(|(_, uid)| uid.to_owned()));
-                if let Some(Owner::Attachment { cluster, node, host } | Owner::HostBlock { cluster, node, host }) =
-                    Owner::parse(&held.owner)
-                    && cluster == self.identity.name
-                    && latest_hosts.get(node).is_none_or(|(latest, _)| *latest < held.created)
-                {
-                    latest_hosts.insert(node.into(), (held.created, host.into()));
+                if !self.identity.is_of_namesake(&held) {
+                    latest.add(&held, &self.identity.name);
                 }
                 let suspicion = self.identity.suspicion(&held);
                 suspected += i64::from(suspicion.is_some());
@@ -165,7 +162,7 @@ impl Controller<'_> {
             }
         }
         self.view.borrow_mut().seen = seen;
-        self.view.borrow_mut().latest_hosts = latest_hosts;
+        self.view.borrow_mut().latest = latest;
         METRICS.suspected.set(suspected);
         if namesakes > 0 {
             warn!(

@@ -3,7 +3,8 @@
 use cidrd::{
     Allocation,
     kubernetes::{
-        CLUSTER_ID_LABEL, HOSTNAME_LABEL, LEAK_LABEL, Owner, POD_LABEL, POD_UID_LABEL, StableKind, User, WORKLOAD_LABEL,
+        CLUSTER_ID_LABEL, HOSTNAME_LABEL, LEAK_LABEL, Owner, POD_LABEL, POD_UID_LABEL, StableKind, User,
+        WHEREABOUTS_HOST, WORKLOAD_LABEL,
     },
 };
 
@@ -59,9 +60,13 @@ pub fn judge(held: &Allocation, cluster: &Identity, view: &View) -> Verdict {
         return Verdict::Keep;
     }
     match owner {
+        // The old sandbox's DEL went to whereabouts.
+        Some(Owner::Attachment { host: WHEREABOUTS_HOST, .. }) if view.latest.has_successor_of(held) => {
+            Verdict::Release("its pod has a new sandbox, with another address".into())
+        }
         Some(Owner::Attachment { node, .. }) => of_attachment(held, node, view),
         Some(Owner::HostBlock { node, .. }) if !view.nodes.contains_key(node) => Verdict::Release(node_is_gone(node)),
-        Some(Owner::HostBlock { node, host, .. }) if view.latest_hosts.get(node).is_some_and(|(_, it)| it != host) => {
+        Some(Owner::HostBlock { node, host, .. }) if view.latest.hosts.get(node).is_some_and(|(_, it)| it != host) => {
             Verdict::Suspect(format!("Node {node} is another host now, but the old one may still run"))
         }
         Some(Owner::Stable { namespace, kind, name, .. }) => of_stable(held, namespace, kind, name, view),

@@ -13,6 +13,7 @@ use kube::{
 
 use super::{
     decide::{Object, objects},
+    latest::PodInterface,
     view::View,
 };
 use crate::kube::cluster::{ApiError, Cluster};
@@ -25,7 +26,7 @@ pub async fn read(cluster: &Cluster, held: &Allocation, watched: &std::cell::Ref
             Object::Node(name) => {
                 let node = cluster.get::<PartialObjectMeta<Node>>(checked(&name)?).await?;
                 node.iter().for_each(|node| view.add_node(&node.metadata));
-                view.latest_hosts.extend(watched.borrow().latest_hosts.get(&name).map(|host| (name, host.clone())));
+                view.latest.hosts.extend(watched.borrow().latest.hosts.get(&name).map(|host| (name, host.clone())));
             }
             Object::Pod(path) => {
                 let (namespace, name) = split(&path)?;
@@ -53,6 +54,8 @@ pub async fn read(cluster: &Cluster, held: &Allocation, watched: &std::cell::Ref
     }
     let watched = watched.borrow();
     view.seen.extend(held.labels.get(POD_UID_LABEL).and_then(|uid| watched.seen.get(uid)).cloned());
+    let interface = PodInterface::of_attachment(held);
+    view.latest.interfaces.extend(interface.and_then(|it| watched.latest.interfaces.get(&it).map(|time| (it, *time))));
     let host = held.labels.get(cidrd::kubernetes::HOSTNAME_LABEL).map(str::to_lowercase);
     view.hostnames.extend(host.filter(|host| watched.hostnames.contains(host)));
     Ok(view)

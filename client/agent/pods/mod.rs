@@ -9,6 +9,7 @@
 
 pub mod controller;
 mod decide;
+mod latest;
 mod live;
 pub mod metrics;
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The verdicts, as tables.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use cidrd::Allocation;
 use kube::api::ObjectMeta;
@@ -27,22 +27,27 @@ fn view() -> View {
     ] {
         view.add_pod(&ObjectMeta { namespace: Some("shop".into()), ..object(pod) });
     }
-    view.latest_hosts.insert("n1".into(), (SystemTime::UNIX_EPOCH, "h".into()));
+    view.latest.hosts.insert("n1".into(), (SystemTime::UNIX_EPOCH, "h".into()));
     view.seen.extend(["u-seen".into(), "def".into()]);
     view.ordinals.extend([("shop/db".into(), 1..3), ("shop/deleted".into(), 0..0)]);
     view.vms.extend([("shop/stopped".into(), true), ("shop/deleted".into(), false), ("shop/ending".into(), false)]);
     view
 }
 
+fn held(owner: &str, labels: &str, second: u64) -> Allocation {
+    let created = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+    let mut held = Allocation::new("default".into(), owner.into(), created);
+    for (key, value) in labels.split(',').filter_map(|label| label.split_once('=')) {
+        held.labels.insert(if key.contains('/') { key.into() } else { format!("cidrd.io/{key}") }, value);
+    }
+    held
+}
+
 /// Each row is an owner, its labels with commas between them, and the start of the verdict.
 fn assert_verdicts(rows: &[(&str, &str, &str)]) {
     let (cluster, view) = (Identity { name: "east".into(), ids: vec!["id".into()] }, view());
     for (owner, labels, expected) in rows {
-        let mut held = Allocation::new("default".into(), owner.to_string(), SystemTime::UNIX_EPOCH);
-        for (key, value) in labels.split(',').filter_map(|label| label.split_once('=')) {
-            held.labels.insert(if key.contains('/') { key.into() } else { format!("cidrd.io/{key}") }, value);
-        }
-        let verdict: Verdict = judge(&held, &cluster, &view);
+        let verdict: Verdict = judge(&held(owner, labels, 0), &cluster, &view);
         assert!(format!("{verdict:?}").starts_with(expected), "{owner} {labels}: {verdict:?}");
     }
 }
@@ -106,4 +111,38 @@ fn a_stable_address_outlives_its_pods_but_not_its_workload() {
         (&owner("vm/ending"), "workload=ending", "Keep"),
         (&owner("vm/deleted"), "workload=deleted", "Release"),
     ]);
+}
+
+#[test]
+fn only_a_later_sandbox_frees_what_was_adopted_from_whereabouts() {
+    let (cluster, web) = (Identity { name: "east".into(), ids: vec!["id".into()] }, "pod=shop/web,pod-uid=u-1");
+    for (owner, labels, second, is_freed) in [
+        ("cni/east/n1/h/net/new/net1", web, 6, true),
+        ("cni-stable/east/shop/pod/web/net", "n1/used-by=web u-1 h b new net1", 6, true),
+        ("cni-stable/east/shop/pod/web/net", "", 6, false),
+        ("cni/east/n1/h/net/new/net1", web, 5, false),
+        ("cni/east/n1/h/net/new/net1", "pod=shop/web,pod-uid=u-0", 6, false),
+        ("cni/east/n1/h/net/new/net2", web, 6, false),
+        ("cni/east/n1/h/other/new/net1", web, 6, false),
+        ("cni/east/n2/h/net/new/net1", web, 6, false),
+        ("cni/west/n1/h/net/new/net1", web, 6, false),
+        ("cni/east/n1/whereabouts/net/new/net1", web, 6, false),
+    ] {
+        let mut view = view();
+        view.latest.add(&held(owner, labels, second), "east");
+        let verdict = |owner| judge(&held(owner, web, 5), &cluster, &view);
+        let adopted = verdict("cni/east/n1/whereabouts/net/old/net1");
+        assert_eq!(matches!(adopted, Verdict::Release(_)), is_freed, "{owner} {labels} {second}: {adopted:?}");
+        assert_eq!(verdict("cni/east/n1/h/net/old/net1"), Verdict::Keep);
+    }
+}
+
+#[test]
+fn whereabouts_is_not_a_nodes_new_host() {
+    let cluster = Identity { name: "east".into(), ids: vec!["id".into()] };
+    for (host, is_kept) in [("whereabouts", true), ("reinstalled", false)] {
+        let mut view = view();
+        view.latest.add(&held(&format!("cni/east/n1/{host}/net/c/net1"), "", 1), "east");
+        assert_eq!(judge(&held("cni-block/east/n1/h/net", "", 0), &cluster, &view) == Verdict::Keep, is_kept);
+    }
 }

@@ -3,10 +3,11 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     ops::Range,
-    time::SystemTime,
 };
 
 use kube::api::ObjectMeta;
+
+use super::latest::Latest;
 
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
@@ -24,8 +25,7 @@ pub struct View {
     pub launchers: BTreeSet<(String, String)>,
     /// The UIDs of pods that have an allocation, and were seen in this cluster.
     pub seen: HashSet<String>,
-    /// By Node, when its latest allocation was made, and the ID of the host that made it.
-    pub latest_hosts: HashMap<String, (SystemTime, String)>,
+    pub latest: Latest,
     /// By NAMESPACE/NAME. It is empty for one that is gone, and absent if it was not asked about.
     pub ordinals: HashMap<String, Range<i64>>,
     /// Likewise, whether a VM or its instance exists.

@@ -12,14 +12,15 @@ use super::{
     plan::{
         Settings,
         adoption::Adoptions,
-        group::{Group, groups},
+        creation::Creation,
+        group::{Group, check_one_defaults_file, groups},
         hand_back::HandBack,
         layout::{Layout, Stage},
         network::Network,
         records::Records,
     },
     report::{self, say},
-    steps::{Mover, creation},
+    steps::Mover,
 };
 use crate::kube::{cluster::Cluster, flags::KubeFlags};
 
@@ -56,9 +57,9 @@ pub struct MoveFlags {
     /// Move a network although new pods will not get its static `addresses`
     #[arg(long)]
     drop_static_addresses: bool,
-    /// With --back, where to create an IPPool that does not exist
-    #[arg(long, default_value = "kube-system", value_name = "NAME")]
-    whereabouts_namespace: String,
+    /// With --back, the namespace of whereabouts' IPPools [default: that of those which exist]
+    #[arg(long, value_name = "NAME")]
+    whereabouts_namespace: Option<String>,
     #[command(flatten)]
     pub kube: KubeFlags,
 }
@@ -90,20 +91,19 @@ async fn plan_and_apply(flags: &MoveFlags, credentials: Credentials) -> Result<b
         pool_prefix: flags.pool_prefix.clone().unwrap_or_default(),
         defaults: flags.defaults.clone(),
         drop_static_addresses: flags.drop_static_addresses,
+        whereabouts_namespace: flags.whereabouts_namespace.clone(),
     };
     let definitions = objects::definitions(&cluster).await?;
     let networks = Vec::from_iter(definitions.into_iter().filter_map(|it| Network::read(it, &settings)));
     let chosen = choose(&networks, &flags.network)?;
+    if settings.defaults.is_some() {
+        check_one_defaults_file(&chosen)?;
+    }
     let access = HostAccess::read(&cluster).await.context("cannot read the chart's settings")?;
     if let Some(HostAccess { cluster_name, .. }) = &access {
         ensure!(cluster_name == name, "the chart's clusterName is {cluster_name}; give that as --cluster-name");
     }
-    let mover = Mover {
-        cluster: &cluster,
-        server: &server,
-        settings: &settings,
-        whereabouts_namespace: &flags.whereabouts_namespace,
-    };
+    let mover = Mover { cluster: &cluster, server: &server, settings: &settings };
     let (records, on_server) = (objects::records(&cluster).await?, server.list_pools(None).await?.items);
 
     let (mut due, mut can_move, mut names) = (Vec::new(), true, BTreeSet::new());
@@ -113,7 +113,7 @@ async fn plan_and_apply(flags: &MoveFlags, credentials: Credentials) -> Result<b
         let problems = match () {
             () if !(group.problems.is_empty() || flags.back && is_untouched(group)) => Some(group.problems.clone()),
             () if flags.back => show_back(&mover, group, &layout, &records, &on_server).await?,
-            () => show_forward(&mover, group, &layout, &records, access.as_ref()).await?,
+            () => show_forward(&mover, group, &layout, &records, &on_server, access.as_ref()).await?,
         };
         let Some(mut problems) = problems else {
             say(format!("  Nothing to do: {} grants here.\n", if flags.back { "whereabouts" } else { "cidrd" }));
@@ -168,15 +168,18 @@ async fn show_forward(
     group: &Group,
     layout: &Layout,
     records: &Records,
+    on_server: &[Pool],
     access: Option<&HostAccess>,
 ) -> Result<Option<Vec<String>>> {
-    let is_rewritten = group.networks.iter().all(Network::is_rewritten);
-    if is_rewritten && layout.is_at(Stage::Moved) && fence::is_up(mover.cluster, group).await? {
+    let held = mover.held(group).await?;
+    let adoptions = Adoptions::new(group, records, &held, mover.settings);
+    // A restored server may have the pools of an earlier move, and lack what whereabouts has granted since.
+    if adoptions.requests.is_empty() && adoptions.problems.is_empty() && mover.has_moved(group, layout).await? {
         return Ok(None);
     }
-    let adoptions = Adoptions::new(group, records, &mover.held(group).await?, mover.settings);
     report::forward(group, layout, &adoptions.requests);
-    let mut problems = [layout.problems.clone(), adoptions.problems].concat();
+    let Creation { request, problems } = Creation::new(layout, on_server, &held, mover.settings);
+    let mut problems = [layout.problems.clone(), problems, adoptions.problems].concat();
     for network in group.networks.iter().filter(|it| !it.static_addresses.is_empty() && !it.is_rewritten()) {
         let problem =
             format!("{}: new pods would lack its static addresses; give --drop-static-addresses", network.path());
@@ -194,7 +197,6 @@ async fn show_forward(
             [format!("the chart has cni.auto, and its hosts may use {}", listed(pools))],
         ),
     }
-    let request = creation(layout);
     if problems.is_empty() && !request.is_empty() {
         match mover.server.clone().validate_only(true).apply_pools(request).await {
             Err(error) if error.is_unavailable() => return Err(error.into()),
@@ -222,6 +224,6 @@ async fn show_back(
     }
     let missing = layout.missing().filter(|_| group.networks.iter().any(Network::is_rewritten));
     back.problems.extend(missing.map(|spec| format!("this server has no pool {} from a move", spec.name)));
-    report::back(group, layout, &back.addresses);
+    report::back(group, layout, &back);
     Ok(Some(back.problems))
 }

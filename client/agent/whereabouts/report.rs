@@ -8,7 +8,11 @@ use cidrd::{
     wire::listed,
 };
 
-use super::plan::{group::Group, hand_back::Handed, layout::Layout};
+use super::plan::{
+    group::Group,
+    hand_back::{HandBack, Handed},
+    layout::Layout,
+};
 
 /// A reader such as `head` may close the pipe, which must not stop a move.
 pub fn say(line: impl AsRef<str>) {
@@ -66,12 +70,13 @@ pub fn forward(group: &Group, layout: &Layout, adoptions: &[AdoptRequest]) {
     section("Changes", layout.notes.clone());
 }
 
-pub fn back(group: &Group, layout: &Layout, addresses: &[Handed]) {
+pub fn back(group: &Group, layout: &Layout, back: &HandBack) {
     section("Pools to pause", layout.existing.iter().map(|it| pool(&it.spec)));
     let entry = |Handed { address, entry, .. }: &Handed| match &*entry.podref {
         "" => format!("{address}: {}; kept until you remove it from the IPPool", entry.id),
         pod => format!("{address}: pod {pod}"),
     };
-    section("Entries for whereabouts", addresses.iter().map(entry));
+    section("IPPools to write", back.ip_pools.iter().map(|it| format!("{}/{}", it.namespace, it.name)));
+    section("Entries for whereabouts", back.addresses.iter().map(entry));
     section("Old ipam sections to restore", group.networks.iter().filter(|it| it.is_rewritten()).map(|it| it.path()));
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use cidrd::{
-    Allocation, ApplyPoolsRequest, Client, Filter, Operation, Pool, UpdatePoolRequest, kubernetes::AwaitedNode,
+    Allocation, ApplyPoolsRequest, Client, Filter, Operation, Pool, UpdatePoolRequest,
+    kubernetes::{AwaitedNode, WHEREABOUTS_STAGE_LABEL},
     wire::listed,
 };
 
@@ -13,10 +14,12 @@ use super::{
     plan::{
         Settings,
         adoption::Adoptions,
+        creation::Creation,
         definition::Definition,
         group::Group,
-        hand_back::{HandBack, Handed},
-        layout::{Layout, STAGE_LABEL, Stage},
+        hand_back::{HandBack, Handed, Target},
+        layout::{Layout, Stage},
+        network::Network,
         records::{Records, object_name},
     },
     report::say,
@@ -29,14 +32,6 @@ pub struct Mover<'a> {
     pub cluster: &'a Cluster,
     pub server: &'a Client,
     pub settings: &'a Settings,
-    /// For an IPPool that does not exist.
-    pub whereabouts_namespace: &'a str,
-}
-
-pub fn creation(layout: &Layout) -> ApplyPoolsRequest {
-    let mut request = ApplyPoolsRequest::default();
-    request.create.extend(layout.missing().map(|spec| spec.clone().into()));
-    request
 }
 
 impl Mover<'_> {
@@ -51,8 +46,36 @@ impl Mover<'_> {
         Ok(held.into_values().collect())
     }
 
+    pub async fn has_moved(&self, group: &Group, layout: &Layout) -> Result<bool> {
+        let is_rewritten = group.networks.iter().all(Network::is_rewritten);
+        Ok(is_rewritten && layout.is_at(Stage::Moved) && fence::is_up(self.cluster, group).await?)
+    }
+
+    async fn adopt(&self, group: &Group) -> Result<()> {
+        let records = objects::records(self.cluster).await?;
+        let Adoptions { requests, problems } = Adoptions::new(group, &records, &self.held(group).await?, self.settings);
+        for requests in requests.chunks(ADOPTED_AT_ONCE) {
+            self.server.transact(requests.to_vec()).await.context("cannot adopt")?;
+        }
+        ensure!(problems.is_empty(), "{}", problems.join("; "));
+        say(format!("adopted {} attachment(s)", requests.len()));
+        Ok(())
+    }
+
     pub async fn forward(&self, group: &Group, layout: &Layout) -> Result<()> {
-        let (mut pools, request) = (layout.existing.clone(), creation(layout));
+        let mut pools = layout.existing.clone();
+        // Only records are missing. A pause is then an operator's or a restore's, and not ours to end.
+        if self.has_moved(group, layout).await? {
+            self.check_hosts(&pools).await?;
+            self.adopt(group).await?;
+            for Pool { spec, .. } in pools.iter().filter(|pool| pool.spec.paused) {
+                say(format!("left {} paused; `cidrctl pool resume` ends that", spec.name));
+            }
+            return Ok(());
+        }
+        let on_server = self.server.list_pools(Some(&group.space)).await?.items;
+        let Creation { request, problems } = Creation::new(layout, &on_server, &self.held(group).await?, self.settings);
+        ensure!(problems.is_empty(), "{}", problems.join("; "));
         if !request.is_empty() {
             pools.extend(self.server.apply_pools(request).await?.created.into_iter().map(|saved| saved.pool));
         }
@@ -72,13 +95,7 @@ impl Mover<'_> {
             }
         }
 
-        let records = objects::records(self.cluster).await?;
-        let Adoptions { requests, problems } = Adoptions::new(group, &records, &self.held(group).await?, self.settings);
-        for requests in requests.chunks(ADOPTED_AT_ONCE) {
-            self.server.transact(requests.to_vec()).await.context("cannot adopt")?;
-        }
-        ensure!(problems.is_empty(), "{}", problems.join("; "));
-        say(format!("adopted {} attachment(s)", requests.len()));
+        self.adopt(group).await?;
 
         // The revisions fail this if a pool was resumed meanwhile, or the server restored.
         let pools = self.enter(Stage::Moved, pools).await?;
@@ -98,11 +115,10 @@ impl Mover<'_> {
             fence::raise(self.cluster, group).await?;
             let (on_server, held) = (self.server.list_pools(Some(&group.space)).await?.items, self.held(group).await?);
             let records = objects::records(self.cluster).await?;
-            let HandBack { addresses, problems } =
-                HandBack::new(group, layout, &on_server, &held, &records, self.settings);
-            ensure!(problems.is_empty(), "{}", problems.join("; "));
-            self.hand_back(group, &addresses, &records).await?;
-            say(format!("gave whereabouts {} address(es)", addresses.len()));
+            let back = HandBack::new(group, layout, &on_server, &held, &records, self.settings);
+            ensure!(back.problems.is_empty(), "{}", back.problems.join("; "));
+            self.hand_back(group, &back, &records).await?;
+            say(format!("gave whereabouts {} address(es)", back.addresses.len()));
             self.enter(Stage::MovedBack, pools).await?;
         }
         for definition in &mut definitions {
@@ -119,24 +135,18 @@ impl Mover<'_> {
         Ok(())
     }
 
-    async fn hand_back(&self, group: &Group, addresses: &[Handed], records: &Records) -> Result<()> {
-        let Records { ip_pools: pools, reservations, .. } = records;
-        let reserved =
-            BTreeMap::from_iter(reservations.iter().map(|it| ((&*it.namespace, &it.name), &it.entry.podref)));
-        for &subnet in &group.subnets {
-            let name = object_name(&group.prefix, subnet);
-            let mut namespaces = Vec::from_iter(pools.iter().filter(|pool| pool.name == name).map(|it| &*it.namespace));
-            namespaces.extend(namespaces.is_empty().then_some(self.whereabouts_namespace));
-            let addresses = || addresses.iter().filter(|handed| handed.subnet == subnet);
-            for namespace in namespaces {
-                let entries = addresses().map(|handed| (handed.offset.to_string(), &handed.entry)).collect();
-                objects::write_entries(self.cluster, namespace, &name, subnet, entries).await?;
-                for Handed { address, entry, .. } in addresses().filter(|handed| !handed.entry.podref.is_empty()) {
-                    let name = object_name(&group.prefix, address);
-                    let is_needed = group.networks.iter().any(|network| network.has_reservations);
-                    if is_needed && reserved.get(&(namespace, &name)) != Some(&&entry.podref) {
-                        objects::write_reservation(self.cluster, namespace, &name, entry).await?;
-                    }
+    async fn hand_back(&self, group: &Group, back: &HandBack, records: &Records) -> Result<()> {
+        let reserved = records.reservations.iter().map(|it| ((&it.namespace, &it.name), &it.entry.podref));
+        let reserved = BTreeMap::from_iter(reserved);
+        for Target { namespace, name, subnet } in &back.ip_pools {
+            let addresses = || back.addresses.iter().filter(|handed| handed.subnet == *subnet);
+            let entries = addresses().map(|handed| (handed.offset.to_string(), &handed.entry)).collect();
+            objects::write_entries(self.cluster, namespace, name, *subnet, entries).await?;
+            for Handed { address, entry, .. } in addresses().filter(|handed| !handed.entry.podref.is_empty()) {
+                let name = object_name(&group.prefix, address);
+                let is_needed = group.networks.iter().any(|network| network.has_reservations);
+                if is_needed && reserved.get(&(namespace, &name)) != Some(&&entry.podref) {
+                    objects::write_reservation(self.cluster, namespace, &name, entry).await?;
                 }
             }
         }
@@ -160,7 +170,7 @@ impl Mover<'_> {
         for pool in pools {
             let mut spec = pool.spec.clone();
             spec.paused = stage != Stage::Moved;
-            spec.labels.insert(STAGE_LABEL, stage.as_str());
+            spec.labels.insert(WHEREABOUTS_STAGE_LABEL, stage.as_str());
             match UpdatePoolRequest::between(&pool, spec) {
                 Some(update) => request.update.push(update),
                 None => unchanged.push(pool),

@@ -3,6 +3,7 @@
 use cidrd::{PoolSpec, Reason, kubernetes::AwaitedNode};
 use serde_json::{Value, json};
 
+use super::moving;
 use crate::{
     failure::Failure,
     session::Session,
@@ -24,6 +25,9 @@ pub async fn nodes(session: &Session, pool: &PoolSpec) -> Result<Vec<AwaitedNode
 
 /// Fails while resuming the pool could grant an address that a running pod has.
 pub async fn check(session: &Session, pool: &PoolSpec) -> Result<(), Failure> {
+    if let Some(objection) = moving::objection(pool) {
+        return Err(Failure::Refused(objection));
+    }
     let nodes = nodes(session, pool).await?;
     if nodes.is_empty() {
         return Ok(());

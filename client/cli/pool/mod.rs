@@ -3,6 +3,7 @@
 pub mod awaited;
 mod flags;
 mod list;
+mod moving;
 mod slice;
 
 use cidrd::{Pool, PoolField, PoolSpec, SavedPool, UpdatePoolRequest, pool_document::add_missing, wire::Encode};
@@ -62,7 +63,8 @@ pub struct Resume {
     /// With --all: those of every space
     #[arg(short = 'A', long, requires = "all")]
     pub all_spaces: bool,
-    /// Even if some Nodes have not recorded their addresses since a restore. Be sure that they are off
+    /// Even if some Nodes have not recorded their addresses since a restore. Be sure that they are off.
+    /// With a name, also during a move from whereabouts
     #[arg(long)]
     force: bool,
 }
@@ -148,6 +150,9 @@ pub async fn run(session: &Session, command: Command) -> Result<(), Failure> {
 async fn resume_all(session: &Session, Resume { all_spaces, force, .. }: Resume) -> Result<(), Failure> {
     let paused = session.client.list_pools(None).await?.items.into_iter().filter(|pool| pool.spec.paused);
     let (chosen, others): (Vec<_>, Vec<_>) = paused.partition(|pool| all_spaces || pool.spec.space == session.space);
+    // Even with --force, which is given for hosts that are off and says nothing of whereabouts.
+    let objections = Vec::from_iter(chosen.iter().filter_map(|pool| moving::objection(&pool.spec)));
+    let chosen = Vec::from_iter(chosen.into_iter().filter(|pool| moving::objection(&pool.spec).is_none()));
     let checks = chosen.iter().filter(|_| !force).map(|pool| awaited::check(session, &pool.spec));
     stream::iter(checks).buffered(AT_ONCE).try_collect::<()>().await?;
     let resume = |mut pool: Pool| {
@@ -155,12 +160,14 @@ async fn resume_all(session: &Session, Resume { all_spaces, force, .. }: Resume)
         session.client.update_pool(UpdatePoolRequest::new(pool.spec, [PoolField::Paused]))
     };
     let resumed: Vec<_> = stream::iter(chosen).map(resume).buffered(AT_ONCE).map_ok(|it| it.pool).try_collect().await?;
+    objections.iter().for_each(note);
+    let none = if objections.is_empty() { "no pool was paused\n" } else { "no pool was resumed\n" };
     if !others.is_empty() {
         note(format_args!("{} pool(s) of other spaces stay paused; --all-spaces resumes them too", others.len()));
     }
     session.note_dry_run();
     session.out.show(
-        || if resumed.is_empty() { "no pool was paused\n".into() } else { tables::pools(&resumed) },
+        || if resumed.is_empty() { none.into() } else { tables::pools(&resumed) },
         || serde_json::json!({"pools": Vec::from_iter(resumed.iter().map(|pool| json(&pool.encode())))}),
     )
 }

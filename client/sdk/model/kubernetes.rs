@@ -15,6 +15,13 @@ pub const POD_UID_LABEL: &str = "cidrd.io/pod-uid";
 pub const WORKLOAD_LABEL: &str = "cidrd.io/workload";
 /// `CLUSTER: WHY`, on what seems unused and cannot be proven so.
 pub const LEAK_LABEL: &str = "cidrd.io/suspected-leak";
+/// The HOST of an attachment that was adopted from whereabouts. It is no machine, and no DEL comes for it.
+pub const WHEREABOUTS_HOST: &str = "whereabouts";
+/// On each pool that a move from whereabouts made. It changes in one transaction with the pause, so a later run knows
+/// where to go on.
+pub const WHEREABOUTS_STAGE_LABEL: &str = "cidrd.io/whereabouts";
+/// The one stage in which such a pool may grant.
+pub const WHEREABOUTS_MOVED: &str = "moved";
 const USER_KEY_END: &str = "/used-by";
 
 /// What an owner's name says about it.
@@ -23,7 +30,7 @@ pub enum Owner<'a> {
     /// `node/CLUSTER/NODE`: a Node's pod ranges.
     Node { cluster: &'a str, node: &'a str },
     /// `cni/CLUSTER/NODE/HOST/NETWORK/CONTAINER/INTERFACE`.
-    Attachment { cluster: &'a str, node: &'a str, host: &'a str },
+    Attachment { cluster: &'a str, node: &'a str, host: &'a str, network: &'a str, interface: &'a str },
     /// `cni-block/CLUSTER/NODE/HOST/NETWORK`: a block that the plugin took for its host.
     HostBlock { cluster: &'a str, node: &'a str, host: &'a str },
     /// `cni-stable/CLUSTER/NAMESPACE/KIND/NAME/NETWORK`, and then `/INTERFACE` for a further one on that network.
@@ -47,7 +54,9 @@ impl<'a> Owner<'a> {
         Some(match Vec::from_iter(owner.split('/'))[..] {
             ["node", cluster, node] => Self::Node { cluster, node },
             ["cni", "gateway", address] => Self::Gateway(address.parse().ok()?),
-            ["cni", cluster, node, host, _, _, _] => Self::Attachment { cluster, node, host },
+            ["cni", cluster, node, host, network, _, interface] => {
+                Self::Attachment { cluster, node, host, network, interface }
+            }
             ["cni-block", cluster, node, host, _] => Self::HostBlock { cluster, node, host },
             ["cni-stable", cluster, namespace, kind, name, network]
             | ["cni-stable", cluster, namespace, kind, name, network, _] => {

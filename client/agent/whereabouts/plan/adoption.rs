@@ -10,7 +10,7 @@ use std::{
 
 use cidrd::{
     AdoptRequest, Allocation, Cidr,
-    kubernetes::{CLUSTER_ID_LABEL, POD_LABEL, POD_UID_LABEL, User},
+    kubernetes::{CLUSTER_ID_LABEL, POD_LABEL, POD_UID_LABEL, User, WHEREABOUTS_HOST},
 };
 
 use super::{
@@ -33,7 +33,7 @@ pub struct Adoptions {
 struct Claim<'a> {
     address: IpAddr,
     entry: Entry,
-    /// `None` if it is gone, or its namesake has other addresses.
+    /// `None` if it is gone. One that shows other addresses counts unless it has ended: its sandbox may be new.
     pod: Option<&'a Pod>,
     /// Whether it is wrong for anyone else to have the address.
     is_in_use: bool,
@@ -41,8 +41,10 @@ struct Claim<'a> {
 
 impl<'a> Claim<'a> {
     fn new(address: IpAddr, entry: Entry, records: &'a Records) -> Self {
-        let pod = records.pods.get(&entry.podref).filter(|pod| pod.node.is_some() && pod.has(address) != Some(false));
-        Self { address, entry, pod, is_in_use: pod.is_some_and(|pod| !pod.has_ended) }
+        let pod = records.pods.get(&entry.podref).filter(|pod| pod.node.is_some());
+        let may_have_it = pod.is_some_and(|pod| pod.has(address) != Some(false));
+        let is_live = pod.is_some_and(|pod| !pod.has_ended);
+        Self { address, entry, pod: pod.filter(|_| is_live || may_have_it), is_in_use: is_live && may_have_it }
     }
 
     fn is_recorded_by(&self, held: &Allocation) -> bool {
@@ -53,7 +55,8 @@ impl<'a> Claim<'a> {
 
     fn network<'g>(&self, group: &'g Group) -> &'g Network {
         let interfaces = self.pod.and_then(|pod| pod.interfaces.as_ref()).into_iter().flatten();
-        let mut named = interfaces.filter(|interface| interface.ips.contains(&self.address));
+        let by_address = interfaces.clone().filter(|interface| interface.ips.contains(&self.address));
+        let mut named = by_address.chain(interfaces.filter(|interface| interface.interface == self.entry.ifname));
         let in_bounds = |network: &&Network| network.ranges.iter().any(|it| it.bounds.overlaps(self.address.into()));
         let found = named.find_map(|interface| network_named(group, &self.entry.podref, &interface.name));
         found.or(group.networks.iter().find(in_bounds)).unwrap_or(&group.networks[0])
@@ -61,7 +64,7 @@ impl<'a> Claim<'a> {
 
     fn request(&self, group: &Group, container: &str, settings: &Settings) -> AdoptRequest {
         let node = self.pod.and_then(|pod| pod.node.as_deref()).unwrap_or_default();
-        let parts = [node, "whereabouts", &self.network(group).cni_name, container, &self.entry.ifname];
+        let parts = [node, WHEREABOUTS_HOST, &self.network(group).cni_name, container, &self.entry.ifname];
         let parts = parts.map(|part| if part.is_empty() { UNKNOWN.into() } else { part.replace('/', "-") });
         let mut request = request(format!("cni/{}/{}", settings.cluster_name, parts.join("/")), group, settings);
         if !self.entry.podref.is_empty() {

@@ -2,9 +2,14 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use anyhow::{Result, bail};
 use cidrd::{Cidr, wire::listed};
 
 use super::network::{Network, Range};
+
+/// Where whereabouts looks if a network names no file.
+const USUAL_PATHS: [&str; 2] =
+    ["/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.conf", "/etc/cni/net.d/whereabouts.d/whereabouts.conf"];
 
 #[derive(Debug, Default)]
 pub struct Group {
@@ -38,6 +43,27 @@ pub fn groups(networks: &[Network]) -> Vec<Group> {
     sets.into_iter().map(|set| Group::new(set, networks)).collect()
 }
 
+/// Fails unless one `--defaults` can stand for the file of every network.
+pub fn check_one_defaults_file(groups: &[Group]) -> Result<()> {
+    let networks = || groups.iter().flat_map(|group| &group.networks);
+    let Some((first, path)) = networks().find_map(|it| Some((it, it.configuration_path.as_deref()?))) else {
+        return Ok(());
+    };
+    let differs = |other: &&Network| match &other.configuration_path {
+        Some(other) => other != path,
+        None => !USUAL_PATHS.contains(&path),
+    };
+    if let Some(other) = networks().find(differs) {
+        bail!(
+            "--defaults is one file, but {} and {} differ in configuration_path; move them in separate runs with \
+             --network, or give them one path if they share a subnet",
+            first.path(),
+            other.path()
+        );
+    }
+    Ok(())
+}
+
 impl Group {
     fn new(networks: Vec<Network>, all: &[Network]) -> Self {
         let subnets = BTreeSet::from_iter(networks.iter().flat_map(|it| &it.ranges).map(|range| range.subnet));
@@ -53,10 +79,14 @@ impl Group {
             group.problems.push(format!("a network_name is also the space {:?}; give another --space", group.space));
         }
         // The name of a Node's IPPool does not show where the network's name ends.
-        let is_alike = |other: &&Network| {
-            other.has_node_slices && other.space != group.space && prefix(other).starts_with(&group.prefix)
-        };
-        let alike = all.iter().filter(is_alike).find(|other| group.networks.iter().any(|own| overlap(own, other)));
+        let is_alike = |other: &&Network| other.space != group.space && prefix(other).starts_with(&group.prefix);
+        // The IPPool of a narrower subnet looks like a Node's too.
+        let is_inside =
+            |range: &Range| group.subnets.iter().any(|&own| own != range.subnet && own.contains(range.subnet));
+        let alike = all.iter().filter(is_alike).find(|other| {
+            other.ranges.iter().any(is_inside)
+                || other.has_node_slices && group.networks.iter().any(|own| overlap(own, other))
+        });
         if let Some(other) = alike.filter(|_| group.has_node_slices()) {
             group.problems.push(format!("its Nodes' IPPools cannot be told from those of {}", other.path()));
         }

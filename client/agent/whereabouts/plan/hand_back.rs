@@ -1,6 +1,9 @@
 //! The entries that whereabouts needs in its IPPools before it may grant again.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use cidrd::{
     Allocation, Cidr, Pool, PoolKind,
@@ -11,7 +14,7 @@ use super::{
     Settings,
     group::Group,
     layout::Layout,
-    records::{Entry, Records},
+    records::{Entry, Records, object_name},
 };
 
 /// What Multus calls a pod's first further interface.
@@ -20,7 +23,16 @@ const USUAL_INTERFACE: &str = "net1";
 #[derive(Debug, Default)]
 pub struct HandBack {
     pub addresses: Vec<Handed>,
+    pub ip_pools: Vec<Target>,
     pub problems: Vec<String>,
+}
+
+/// An IPPool to write to.
+#[derive(Debug)]
+pub struct Target {
+    pub namespace: String,
+    pub name: String,
+    pub subnet: Cidr,
 }
 
 #[derive(Debug)]
@@ -56,6 +68,21 @@ fn pod_entry(held: &Allocation, settings: &Settings) -> Option<Entry> {
 }
 
 impl HandBack {
+    /// Whereabouts reads only its own namespace, and would grant again whatever is written to another.
+    fn add_targets(&mut self, name: &str, subnet: Cidr, records: &Records, settings: &Settings) {
+        let existing = records.ip_pools.iter().filter(|pool| pool.name == name).map(|pool| &pool.namespace);
+        let mut namespaces = BTreeSet::from_iter(existing.chain(&settings.whereabouts_namespace));
+        if namespaces.is_empty() {
+            namespaces.extend(records.ip_pools.iter().map(|pool| &pool.namespace));
+            if namespaces.len() != 1 {
+                self.problems.push(format!("cannot tell where IPPool {name} belongs; give --whereabouts-namespace"));
+                return;
+            }
+        }
+        let target = |namespace: &String| Target { namespace: namespace.clone(), name: name.into(), subnet };
+        self.ip_pools.extend(namespaces.into_iter().map(target));
+    }
+
     /// `held` is what the server has in the group's subnets, and `on_server` the pools of every space.
     pub fn new(
         group: &Group,
@@ -69,6 +96,9 @@ impl HandBack {
         let is_in_bounds = |block: Cidr| group.ranges().any(|range| range.bounds.overlaps(block));
         if group.has_node_slices() {
             back.problems.push("with node_slice_size, whereabouts has no IPPool for an address of any Node".into());
+        }
+        for &subnet in &group.subnets {
+            back.add_targets(&object_name(&group.prefix, subnet), subnet, records, settings);
         }
         for Pool { spec, .. } in on_server.iter().filter(|pool| pool.spec.space == group.space && !pool.spec.paused) {
             let is_own = |name: &String| layout.pools.iter().any(|own| own.name == *name);

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use cidrd::{Cidr, Pool, PoolKind, PoolSpec, Span, kubernetes::CLUSTER_ID_LABEL, wire::listed};
+use cidrd::{
+    Cidr, Pool, PoolKind, PoolSpec, Span,
+    kubernetes::{CLUSTER_ID_LABEL, WHEREABOUTS_MOVED, WHEREABOUTS_STAGE_LABEL},
+    wire::listed,
+};
 
 use super::{Settings, group::Group, network::Network, records::object_name};
-
-/// On each pool that a move made. It changes in one transaction with the pause, so a later run knows where to go on.
-pub const STAGE_LABEL: &str = "cidrd.io/whereabouts";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -21,14 +22,14 @@ impl Stage {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Moving => "moving",
-            Self::Moved => "moved",
+            Self::Moved => WHEREABOUTS_MOVED,
             Self::MovingBack => "moving-back",
             Self::MovedBack => "moved-back",
         }
     }
 
     pub fn is_of(self, pool: &PoolSpec) -> bool {
-        pool.labels.get(STAGE_LABEL) == Some(self.as_str())
+        pool.labels.get(WHEREABOUTS_STAGE_LABEL) == Some(self.as_str())
     }
 }
 
@@ -120,7 +121,8 @@ fn shares(group: &Group) -> Vec<Share<'_>> {
 }
 
 pub fn is_ours(pool: &PoolSpec, settings: &Settings) -> bool {
-    pool.labels.get(STAGE_LABEL).is_some() && pool.labels.get(CLUSTER_ID_LABEL) == Some(&settings.cluster_id)
+    pool.labels.get(WHEREABOUTS_STAGE_LABEL).is_some()
+        && pool.labels.get(CLUSTER_ID_LABEL) == Some(&settings.cluster_id)
 }
 
 impl Layout {
@@ -135,7 +137,7 @@ impl Layout {
             let mut spec = PoolSpec::new(name, ranges);
             (spec.space, spec.kind, spec.parent, spec.paused) =
                 (group.space.clone(), PoolKind::Addresses, parent, true);
-            spec.labels.insert(STAGE_LABEL, Stage::Moving.as_str());
+            spec.labels.insert(WHEREABOUTS_STAGE_LABEL, Stage::Moving.as_str());
             spec.labels.insert(CLUSTER_ID_LABEL, &settings.cluster_id);
             spec
         };

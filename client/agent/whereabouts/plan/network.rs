@@ -24,6 +24,8 @@ pub struct Network {
     pub ranges: Vec<Range>,
     pub static_addresses: Vec<IpAddr>,
     pub has_node_slices: bool,
+    /// The file on the hosts that has its defaults, if it names one.
+    pub configuration_path: Option<String>,
     /// Whether whereabouts makes OverlappingRangeIPReservations for it.
     pub has_reservations: bool,
     /// `routes` and `dns`.
@@ -52,6 +54,21 @@ impl Keys {
     fn new(path: impl Into<String>, keys: Map<String, Value>) -> Self {
         let given = keys.into_iter().filter(|(_, value)| !value.is_null() && value != "");
         Self { path: path.into(), unread: given.map(|(key, value)| (key.to_lowercase(), value)).collect() }
+    }
+
+    /// As whereabouts merges them: an empty list is no value, and an object is filled key by key.
+    fn fill(&mut self, defaults: Map<String, Value>) {
+        for (key, default) in Self::new("", defaults).unread {
+            match (self.unread.entry(key).or_insert_with(|| default.clone()), default) {
+                (Value::Array(own), Value::Array(default)) if own.is_empty() => *own = default,
+                (Value::Object(own), Value::Object(default)) => {
+                    let mut inner = Self::new("", std::mem::take(own));
+                    inner.fill(default);
+                    *own = inner.unread;
+                }
+                _ => {}
+            }
+        }
     }
 
     fn name(&self, key: &str) -> String {
@@ -139,9 +156,8 @@ impl Network {
         let mut keys = Keys::new("", Map::deserialize(&plugin["ipam"])?);
         // It is the one key that whereabouts does not take from its defaults.
         self.has_reservations = keys.unread.get("enable_overlapping_ranges").is_none_or(|value| value != false);
-        for (key, value) in Keys::new("", settings.defaults.clone().unwrap_or_default()).unread {
-            keys.unread.entry(key).or_insert(value);
-        }
+        self.configuration_path = keys.unread.get("configuration_path").and_then(Value::as_str).map(str::to_owned);
+        keys.fill(settings.defaults.clone().unwrap_or_default());
         keys.take::<String>("type")?;
         if let Some(name) = keys.take::<String>("network_name")? {
             ensure!(is_plain(&name), "network_name: {name:?} cannot name a space");
@@ -189,7 +205,7 @@ impl Network {
         }
         self.has_node_slices = keys.take::<String>("node_slice_size")?.is_some();
         if self.has_node_slices {
-            let why = "any Node gets any address of the range, and --back cannot move such a network";
+            let why = "Nodes share the range, its bounds and `exclude` start to apply, and --back cannot move it";
             self.notes.push(format!("node_slice_size: {why}"));
         }
         Ok(())

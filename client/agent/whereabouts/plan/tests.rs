@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use super::{
     Settings,
     adoption::Adoptions,
+    creation::Creation,
     definition::Definition,
-    group::{Group, groups},
+    group::{Group, check_one_defaults_file, groups},
     hand_back::HandBack,
     layout::Layout,
     network::Network,
@@ -24,6 +25,7 @@ fn settings() -> Settings {
         pool_prefix: String::new(),
         defaults: None,
         drop_static_addresses: false,
+        whereabouts_namespace: None,
     }
 }
 
@@ -69,6 +71,10 @@ fn ranges_become_pools_that_grant_nothing_that_whereabouts_would_not() {
             "a: 10.0.0.0/24, fd00::/64; gateway fe80::1",
         ),
         (&[whole, whole], "a: 10.0.0.0/24"),
+        (
+            &["'range': '10.0.0.0/24', 'node_slice_size': '/28'", "'range': '10.0.0.0/24', 'network_name': 'red'"],
+            "a: 10.0.0.0/24 | b: 10.0.0.0/24; space red",
+        ),
         (&[whole, "'range': '10.0.0.0/24', 'network_name': 'red'"], "a: 10.0.0.0/24 | b: 10.0.0.0/24; space red"),
         (
             &[
@@ -121,6 +127,10 @@ fn what_cannot_be_translated_is_refused_with_the_reason() {
                 "'range': '10.0.0.0/24', 'node_slice_size': '/28'",
                 "'range': '10.0.0.0/24', 'node_slice_size': '/28', 'network_name': 'red'",
             ],
+            "cannot be told from those of ns/b",
+        ),
+        (
+            &["'range': '10.8.0.0/16', 'node_slice_size': '/24'", "'range': '10.8.1.0/24', 'network_name': 'red'"],
             "cannot be told from those of ns/b",
         ),
     ] {
@@ -276,7 +286,9 @@ fn every_address_that_may_be_in_use_is_adopted_once() {
         ),
         (&[FIVE, "pod p"], "n c-p/net1 10.0.0.5 u-p"),
         (&[FIVE], "unknown c-p/net1 10.0.0.5 -"),
-        (&[FIVE, "pod p 10.0.0.6"], "n u-p/net1 10.0.0.6 u-p | unknown c-p/net1 10.0.0.5 -"),
+        (&[FIVE, "pod p 10.0.0.6"], "n c-p/net1 10.0.0.5 u-p | n u-p/net1 10.0.0.6 u-p"),
+        (&[FIVE, "ended p 10.0.0.6"], "unknown c-p/net1 10.0.0.5 -"),
+        (&[FIVE, "pod p 10.0.0.6", "pod q 10.0.0.5"], "n u-p/net1 10.0.0.6 u-p | n u-q/net1 10.0.0.5 u-q"),
         (&[FIVE, "pod q 10.0.0.5"], "n u-q/net1 10.0.0.5 u-q"),
         (&["pod p 10.0.0.5 10.0.0.6 10.9.0.1"], "n u-p-10.0.0.6/net1 10.0.0.6 u-p | n u-p/net1 10.0.0.5 u-p"),
         (&["ended p 10.0.0.5"], ""),
@@ -339,5 +351,88 @@ fn whereabouts_is_told_of_every_holder() {
             .iter()
             .map(|it| format!("{} {} {} {}", it.offset, it.entry.id, it.entry.podref, it.entry.ifname));
         assert_eq!(listed(entries.chain(back.problems)), expected);
+    }
+}
+
+#[test]
+fn a_new_ip_pool_goes_where_whereabouts_has_its_others() {
+    let (own, unknown) = ("10.0.0.0-24", "cannot tell where IPPool 10.0.0.0-24 belongs; give --whereabouts-namespace");
+    for (existing, given, expected) in [
+        (&[("wb", "other")][..], None, "wb"),
+        (&[("wb", own), ("old", "other")], None, "wb"),
+        (&[("wb", "other"), ("old", "other")], None, unknown),
+        (&[], None, unknown),
+        (&[("old", "other")], Some("wb"), "wb"),
+        (&[("old", own)], Some("wb"), "old, wb"),
+    ] {
+        let ip_pools = existing.iter().map(|&(namespace, name)| IpPool {
+            namespace: namespace.into(),
+            name: name.into(),
+            range: String::new(),
+            allocations: [].into(),
+        });
+        let records = Records { ip_pools: ip_pools.collect(), ..Records::default() };
+        let settings = Settings { whereabouts_namespace: given.map(str::to_owned), ..settings() };
+        let group = groups(&[network("a", "'range': '10.0.0.0/24'")]).remove(0);
+        let back = HandBack::new(&group, &Layout::default(), &[], &[], &records, &settings);
+        assert_eq!(listed(back.ip_pools.into_iter().map(|it| it.namespace).chain(back.problems)), expected);
+    }
+}
+
+#[test]
+fn defaults_fill_empty_lists_and_each_field_of_dns() {
+    let defaults = json!({
+        "exclude": ["10.0.0.8/30"], "routes": [{"dst": "10.1.0.0/16"}], "ipRanges": [{"range": "fd00::/64"}],
+        "dns": {"domain": "theirs", "search": ["theirs"], "nameservers": ["10.0.0.2"]},
+    });
+    let settings = Settings { defaults: defaults.as_object().cloned(), ..settings() };
+    let read = |ipam: Value| Network::read(definition("a", &json!({"ipam": ipam})), &settings).unwrap();
+    let empty = read(json!({
+        "type": "whereabouts", "range": "10.0.0.0/24", "exclude": [], "routes": [], "ipRanges": [],
+        "dns": {"Domain": "own", "search": []},
+    }));
+    assert_eq!((&*listed(&empty.ranges[0].exclusions), empty.ranges.len()), ("10.0.0.8/30", 2));
+    let section = empty.new_section("p");
+    assert_eq!(section["routes"], defaults["routes"]);
+    assert_eq!(section["dns"], json!({"domain": "own", "search": ["theirs"], "nameservers": ["10.0.0.2"]}));
+    let own = read(json!({"type": "whereabouts", "range": "10.0.0.0/24", "exclude": ["10.0.0.16/30"]}));
+    assert_eq!(listed(&own.ranges[0].exclusions), "10.0.0.16/30");
+}
+
+#[test]
+fn one_defaults_cannot_stand_for_two_files() {
+    let usual = "/etc/cni/net.d/whereabouts.d/whereabouts.conf";
+    for (paths, is_one) in
+        [(["", ""], true), (["/a", "/a"], true), (["", usual], true), (["/a", "/b"], false), (["", "/a"], false)]
+    {
+        let keys = |at: usize| format!("'range': '10.{at}.0.0/24', 'configuration_path': '{}'", paths[at]);
+        let groups = groups(&[network("a", &keys(0)), network("b", &keys(1))]);
+        assert_eq!(check_one_defaults_file(&groups).is_ok(), is_one, "{paths:?}");
+    }
+}
+
+#[test]
+fn a_paused_parent_gives_its_range_but_nothing_of_anyone_elses() {
+    let pool = |name: &str, range: &str, kind, parent: Option<&str>, paused| {
+        let mut spec = PoolSpec::new(name, [range.parse().unwrap()]);
+        (spec.kind, spec.parent, spec.paused) = (kind, parent.map(str::to_owned), paused);
+        Pool::new(spec, Revision::default())
+    };
+    let lan = |paused| pool("lan", "10.0.0.0/24", PoolKind::Addresses, None, paused);
+    let slice = |range| pool("web", range, PoolKind::Addresses, Some("lan"), true);
+    for (on_server, holder, expected) in [
+        (vec![lan(false)], None, "false"),
+        (vec![lan(true), slice("10.0.0.32/30")], Some(("printer", "10.0.0.7")), "true"),
+        (vec![lan(true)], Some(("cni/east/n/h/a/c/net1", "10.0.0.17")), "true"),
+        (vec![pool("corp", "10.0.0.0/8", PoolKind::Blocks, None, true)], None, "true, true"),
+        (vec![lan(true)], Some(("printer", "10.0.0.17")), "false, pool a would take what printer holds from lan"),
+        (vec![lan(true), slice("10.0.0.16/30")], None, "false, pool a would take pool web from lan"),
+    ] {
+        let networks = [network("a", "'range': '10.0.0.16-10.0.0.31/24'")];
+        let layout = Layout::new(&groups(&networks)[0], &networks, &on_server, &settings());
+        let held = Vec::from_iter(holder.map(|(owner, block)| held(owner, block, &[])));
+        let Creation { request, problems } = Creation::new(&layout, &on_server, &held, &settings());
+        let found = listed(request.create.iter().map(|it| it.absorb.to_string()).chain(problems));
+        assert_eq!(found.split(';').next(), Some(expected));
     }
 }
