@@ -129,7 +129,7 @@ async fn other_hosts_need_both_tls_and_authentication() {
     }
     fails(access("{name: a, role: admin, token: short}"), &["caller 1", "16 or more"]).await;
     fails(access("{name: a, role: admin, certificate: a, pools: []}"), &["caller 1", "is empty"]).await;
-    fails(access("{name: a, role: boss, certificate: a}"), &["line 1", "reader, allocator or admin"]).await;
+    fails(access("{name: a, role: boss, certificate: a}"), &["line 1", "reader, allocator, admin or host"]).await;
 }
 
 #[tokio::test]
