@@ -2,6 +2,7 @@
 
 mod calls;
 mod chart;
+mod claims;
 mod cni;
 mod history;
 mod on_etcd;
@@ -23,10 +24,11 @@ mod store {
 use report::Report;
 
 const RUNS: usize = 5;
-const PARTS: [&str; 13] = [
+const PARTS: [&str; 14] = [
     "race",
     "real-nodes",
     "as-shipped",
+    "claims",
     "allocate",
     "full-pool",
     "etcd",
@@ -49,6 +51,7 @@ async fn main() {
             "race" => race::without_limits(&mut report).await,
             "real-nodes" => race::with_real_nodes(&mut report).await,
             "as-shipped" => race::as_shipped(&mut report).await,
+            "claims" => claims::five_thousand(&mut report).await,
             "allocate" => speed::allocate(&mut report).await,
             "full-pool" => speed::full_pool(&mut report).await,
             "etcd" => on_etcd::allocate(&mut report).await,

@@ -48,6 +48,10 @@ pub fn find(flags: &Flags, matches: &ArgMatches) -> Vec<String> {
             ];
             [rules, of_kube(&moving.kube)].concat()
         }
+        Some(Command::FromInCluster(adopt)) => {
+            [vec![(&["settle"][..], !adopt.apply, "without --apply")], of_kube(&adopt.kube)].concat()
+        }
+        Some(Command::Crds(_)) => vec![(CREDENTIALS, true, "because crds never calls the cidrd server")],
         Some(Command::Audit(audit)) => {
             [of_audit(audit.server.is_some()), of_plan(&audit.plan), of_kube(&audit.kube)].concat()
         }
@@ -81,11 +85,12 @@ fn of_controllers(flags: &ControllerFlags) -> Vec<Rule> {
         "select-pools",
         "allow-pinning",
         "aws-node-addresses",
-        "space",
-        "sweep-interval",
         "controller-manager-metrics",
     ];
+    let has_only_pods = !flags.has(Controller::Nodes) && !flags.serves_claims();
     vec![
+        (&["space", "sweep-interval"], has_only_pods, "with only pods in --controllers"),
+        (&["namespace"], !flags.has(Controller::ClusterApi), "without cluster-api in --controllers"),
         (&["reclaim-after"], !flags.has(Controller::Pods), "without pods in --controllers"),
         (for_nodes, !flags.has(Controller::Nodes), "without nodes in --controllers"),
     ]
@@ -180,6 +185,8 @@ mod tests {
             ("--kube-api-burst=5", "--kube-api-qps=-1", "--kube-api-qps=5"),
             ("--controller-manager-metrics", "--pool=a", "--cluster-cidr=10.0.0.0/8 --metrics-listen=127.0.0.1:0"),
             ("--token-file=a", "publish --node-name=a", "--pool=a"),
+            ("--space=a", "--controllers=pods", "--controllers=resources"),
+            ("--namespace=a", "--controllers=resources", "--controllers=cluster-api"),
             ("--pool=a", "audit", "audit --server=http://localhost"),
         ] {
             assert_eq!(ignored(&format!("{ignored_with} {flag}")), flag.split('=').next().unwrap());

@@ -70,9 +70,12 @@ async fn report(session: &Session, flags: &Flags, pools: &[Pool], listing: &mut 
     }
 
     let marked: cidrd::Selector = LEAK_LABEL.parse().map_err(|error| Failure::input(format!("{error}")))?;
-    let mut leaks = only(&|query| query.filter = Filter::all_spaces().owner_prefix("cni").selector(marked.clone()));
-    while let Some(page) = leaks.try_next().await? {
-        page.iter().map(suspected_leak).try_for_each(&mut add)?;
+    for prefix in ["capi/", "claim/", "cni"] {
+        let filter = Filter::all_spaces().owner_prefix(prefix).selector(marked.clone());
+        let mut leaks = only(&|query| query.filter = filter.clone());
+        while let Some(page) = leaks.try_next().await? {
+            page.iter().map(suspected_leak).try_for_each(&mut add)?;
+        }
     }
 
     // No grant outlives this, and a time much later cannot be sent.

@@ -30,7 +30,7 @@ pub struct Scope {
     pub(super) spaces: Option<Vec<String>>,
     pub(super) pools: Option<Vec<String>>,
     pub(super) owner_prefix: Option<String>,
-    /// In place of a prefix: the owners of this cluster's Nodes, pods and workloads.
+    /// In place of a prefix: the owners of this cluster's Nodes, pods, workloads and claims.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) cluster: Option<String>,
     /// Makes the caller the host of this Node of `cluster`.
@@ -74,6 +74,7 @@ impl Scope {
                 | Owner::HostBlock { cluster, node, .. },
             ) => cluster == own && self.node.as_ref().is_none_or(|own| node == own),
             Some(Owner::Stable { cluster, .. }) => cluster == own,
+            Some(Owner::Claim { cluster, .. } | Owner::InCluster { cluster }) => cluster == own && self.node.is_none(),
             Some(Owner::Gateway(_)) => self.node.is_some(),
             None => false,
         }

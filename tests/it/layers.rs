@@ -15,7 +15,7 @@ type Name = Vec<String>;
 const CRATES: [(&str, &[&str]); 5] = [
     ("server/main.rs", &["grpc", "service", "access replica", "engine", "store backup", "ledger"]),
     ("client/sdk/lib.rs", &["support rpc", "wire", "model"]),
-    ("client/agent/main.rs", &["nodes pods advertise whereabouts", "host", "kube"]),
+    ("client/agent/main.rs", &["nodes pods claims advertise whereabouts", "cluster_api", "resources host", "kube"]),
     ("client/cli/main.rs", &[]),
     ("client/cni/main.rs", &[]),
 ];

@@ -28,9 +28,14 @@ const PAGE_SIZE: u32 = 500;
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A kind of Kubernetes object.
-pub trait Object: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + 'static {}
+pub trait Listable: Resource + Clone + DeserializeOwned + Debug + 'static {}
 
-impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + 'static> Object for K {}
+impl<K: Resource + Clone + DeserializeOwned + Debug + 'static> Listable for K {}
+
+/// One whose type says where the API server has it.
+pub trait Object: Listable<DynamicType = ()> {}
+
+impl<K: Listable<DynamicType = ()>> Object for K {}
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum ApiError {
@@ -50,7 +55,7 @@ impl ApiError {
     }
 
     /// A 404 that does not name the object comes from a proxy or a wrong path, and proves nothing.
-    fn proves_absent(&self, name: &str) -> bool {
+    pub(super) fn proves_absent(&self, name: &str) -> bool {
         let Self::Refused(status) = self else { return false };
         status.is_not_found() && status.details.as_ref().is_some_and(|details| details.name == name)
     }
@@ -179,11 +184,19 @@ impl Cluster {
 
     /// All the objects that pass a field selector, and the list's resource version.
     pub async fn list<K: Object>(&self, fields: Option<&str>) -> Result<(Vec<K>, String), ApiError> {
+        self.list_with(&(), fields).await
+    }
+
+    pub async fn list_with<K: Listable>(
+        &self,
+        kind: &K::DynamicType,
+        fields: Option<&str>,
+    ) -> Result<(Vec<K>, String), ApiError> {
         let mut params = ListParams::default().limit(PAGE_SIZE);
         params.field_selector = fields.map(str::to_owned);
         let mut objects = Vec::new();
         loop {
-            let page = self.request_now(DEADLINE, self.api::<K>().list(&params)).await?;
+            let page = self.request_now(DEADLINE, Api::<K>::all_with(self.client(), kind).list(&params)).await?;
             objects.extend(page.items);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -208,6 +221,6 @@ fn lock(connection: &Mutex<Connection>) -> MutexGuard<'_, Connection> {
     connection.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn patch_params() -> PatchParams {
+pub(super) fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(COMPONENT.into()), ..PatchParams::default() }
 }

@@ -42,6 +42,16 @@ pub struct ElectionFlags {
     pub leader_elect_resource_namespace: String,
 }
 
+/// Checks the value of `--cluster-name`, which becomes part of the names of pools and owners.
+pub fn cluster_name(text: &str) -> anyhow::Result<&str> {
+    let (name, plain) = (text.trim(), |c: char| c.is_ascii_alphanumeric());
+    anyhow::ensure!(
+        name.starts_with(plain) && name.len() <= 128 && name.chars().all(|c| plain(c) || "-_.".contains(c)),
+        "--cluster-name {name:?} must be up to 128 letters, digits, \"-\", \"_\" and \".\""
+    );
+    Ok(name)
+}
+
 /// Parses the value of a flag that is a duration.
 pub fn period(text: &str) -> anyhow::Result<Duration> {
     let period = humantime::parse_duration(text)?;

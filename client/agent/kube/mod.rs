@@ -5,6 +5,7 @@ pub mod backoff;
 pub mod cidrs;
 pub mod cluster;
 mod config;
+pub mod custom;
 pub mod events;
 pub mod flags;
 pub mod lease;

@@ -10,14 +10,14 @@ use futures::{
     stream::{self, LocalBoxStream},
 };
 use kube::{
-    ResourceExt,
+    Api, ResourceExt,
     api::{WatchEvent, WatchParams},
 };
 use tokio::time::{Instant, sleep_until};
 
 use super::{
     backoff::Backoff,
-    cluster::{ApiError, Cluster, DEADLINE, Object},
+    cluster::{ApiError, Cluster, DEADLINE, Listable, Object},
     readiness::{Check, Readiness},
 };
 
@@ -28,6 +28,8 @@ const WATCH_SECONDS: u32 = DEADLINE.as_secs() as u32 - 5;
 const RESTART_INTERVAL: Duration = Duration::from_millis(250);
 /// How often to try again an optional API that the cluster does not offer.
 const OPTIONAL_API_INTERVAL: Duration = Duration::from_secs(300);
+/// Likewise for a definition that may be installed at any moment.
+const DEFINITION_INTERVAL: Duration = Duration::from_secs(2);
 
 pub enum Change<K> {
     /// Every object that there is. It comes first, and again whenever changes may have been missed.
@@ -38,14 +40,24 @@ pub enum Change<K> {
     /// What is known may be out of date, until `Reconnected` or `Listed`.
     Disconnected,
     Reconnected,
-    /// The API server answered 403 or 404 for an optional API.
+    /// The API server answered 403 or 404 for an optional API, or 404 for each version of a custom one.
     NotOffered(ApiError),
 }
 
-pub struct Watch<'a, K> {
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Required,
+    Optional,
+    /// Its definition may be missing. A 403 is a failure all the same, since objects may exist.
+    IfDefined,
+}
+
+pub struct Watch<'a, K: Listable> {
     cluster: &'a Cluster,
+    /// The kind in each of its API versions, the best first, and the index of the one in use.
+    kinds: (Vec<K::DynamicType>, usize),
     fields: Option<String>,
-    is_optional: bool,
+    need: Need,
     is_connected: Check,
     backoff: Backoff,
     /// Where to resume, or `None` if a list must come first.
@@ -57,12 +69,20 @@ pub struct Watch<'a, K> {
 impl<'a, K: Object> Watch<'a, K> {
     /// The program is not ready while this watch is disconnected.
     pub fn new(cluster: &'a Cluster, readiness: &Readiness) -> Self {
+        Self { need: Need::Required, ..Self::if_defined(cluster, readiness, vec![()]) }
+    }
+}
+
+impl<'a, K: Listable> Watch<'a, K> {
+    /// Watches the first of these API versions that is served. With none, it reports [`Change::NotOffered`].
+    pub(super) fn if_defined(cluster: &'a Cluster, readiness: &Readiness, kinds: Vec<K::DynamicType>) -> Self {
         Self {
             cluster,
             fields: None,
-            is_optional: false,
+            need: Need::IfDefined,
             is_connected: readiness.add_check(),
-            backoff: Backoff::waiting_for(format!("{}s from the API server at {}", K::kind(&()), cluster.url())),
+            backoff: Backoff::waiting_for(format!("{}s from the API server at {}", K::kind(&kinds[0]), cluster.url())),
+            kinds: (kinds, 0),
             version: None,
             events: None,
             not_before: Instant::now(),
@@ -76,12 +96,21 @@ impl<'a, K: Object> Watch<'a, K> {
 
     /// Reports a 403 or 404 as [`Change::NotOffered`], and stays ready.
     pub fn optional(self) -> Self {
-        Self { is_optional: true, ..self }
+        Self { need: Need::Optional, ..self }
     }
 
     /// The stream never ends. Poll it all the time, or a dead connection goes unnoticed.
     pub fn start(self) -> LocalBoxStream<'a, Change<K>> {
         stream::unfold(self, async |mut watch| Some((watch.next().await, watch))).boxed_local()
+    }
+
+    /// Likewise, with the index of the API version in use.
+    pub(super) fn start_with_version(self) -> LocalBoxStream<'a, (Change<K>, usize)> {
+        stream::unfold(self, async |mut watch| Some(((watch.next().await, watch.kinds.1), watch))).boxed_local()
+    }
+
+    fn kind(&self) -> &K::DynamicType {
+        &self.kinds.0[self.kinds.1]
     }
 
     async fn next(&mut self) -> Change<K> {
@@ -93,10 +122,13 @@ impl<'a, K: Object> Watch<'a, K> {
             };
             self.events = None;
             match error.http_status() {
-                Some(403 | 404) if self.is_optional => {
-                    (self.version, self.not_before) = (None, Instant::now() + OPTIONAL_API_INTERVAL);
-                    self.is_connected.set(true);
-                    return Change::NotOffered(error);
+                Some(403 | 404) if self.need == Need::Optional => return self.give_up(OPTIONAL_API_INTERVAL, error),
+                Some(404) if self.need == Need::IfDefined => {
+                    // After a version that was in use, the search starts again from the best.
+                    self.kinds.1 = if self.version.take().is_some() { 0 } else { self.kinds.1 + 1 };
+                    if self.kinds.1 == self.kinds.0.len() {
+                        return self.give_up(DEFINITION_INTERVAL, error);
+                    }
                 }
                 _ if self.version.is_some() && calls_for_a_list(&error) => self.version = None,
                 _ => {
@@ -108,6 +140,12 @@ impl<'a, K: Object> Watch<'a, K> {
                 }
             }
         }
+    }
+
+    fn give_up(&mut self, pause: Duration, error: ApiError) -> Change<K> {
+        (self.version, self.kinds.1, self.not_before) = (None, 0, Instant::now() + pause);
+        self.is_connected.set(true);
+        Change::NotOffered(error)
     }
 
     /// Lists, starts a watch, or reads one event, whichever is due.
@@ -136,14 +174,14 @@ impl<'a, K: Object> Watch<'a, K> {
 
     async fn connect(&mut self) -> Result<Option<Change<K>>, ApiError> {
         let Some(version) = &self.version else {
-            let (objects, version) = self.cluster.list(self.fields.as_deref()).await?;
+            let (objects, version) = self.cluster.list_with(self.kind(), self.fields.as_deref()).await?;
             self.version = Some(version);
             return Ok(Some(Change::Listed(objects)));
         };
         let mut params = WatchParams::default().timeout(WATCH_SECONDS);
         params.field_selector.clone_from(&self.fields);
         self.not_before = Instant::now() + RESTART_INTERVAL;
-        let api = self.cluster.api::<K>();
+        let api = Api::<K>::all_with(self.cluster.client(), self.kind());
         self.events = Some(self.cluster.request_now(DEADLINE, api.watch(&params, version)).await?.boxed_local());
         self.backoff.succeeded();
         Ok((!self.is_connected.passes()).then_some(Change::Reconnected))

@@ -70,6 +70,6 @@ fn usable_pools(state: &State) -> impl Iterator<Item = &Pool> {
     state.cache.pools.values().filter(|Pool { spec, .. }| {
         Some(&spec.name) == settings.pool.as_ref()
             || (settings.select_pools && spec.auto_select)
-            || (settings.allow_pinning && spec.management.is_none())
+            || (settings.allow_pinning && super::decide::pools::is_shared(spec))
     })
 }

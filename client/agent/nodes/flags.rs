@@ -13,7 +13,7 @@ pub struct RunFlags {
     /// The cidrd server
     #[arg(long, env = "CIDRD_SERVER", default_value = DEFAULT_SERVER, value_name = "URL")]
     pub server: Endpoint,
-    /// How often to compare every Node with the server
+    /// How often to compare every Node and claim with the server
     #[arg(long, env = "CIDRD_SWEEP_INTERVAL", default_value = "5m", value_name = "DURATION", value_parser = period)]
     pub sweep_interval: Duration,
     /// Serve /metrics, /livez and /readyz here

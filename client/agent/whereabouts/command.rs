@@ -19,10 +19,13 @@ use super::{
         network::Network,
         records::Records,
     },
-    report::{self, say},
+    report,
     steps::Mover,
 };
-use crate::kube::{cluster::Cluster, flags::KubeFlags};
+use crate::{
+    kube::{cluster::Cluster, flags::KubeFlags},
+    output::say,
+};
 
 const EXIT_REFUSED: u8 = 1;
 const EXIT_FAILED: u8 = 2;

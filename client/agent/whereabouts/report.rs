@@ -1,7 +1,5 @@
 //! Shows a plan.
 
-use std::io::{self, Write};
-
 use cidrd::{
     AdoptRequest, Cidr, DEFAULT_SPACE, PoolSpec, Span,
     kubernetes::{POD_LABEL, POD_UID_LABEL},
@@ -13,11 +11,7 @@ use super::plan::{
     hand_back::{HandBack, Handed},
     layout::Layout,
 };
-
-/// A reader such as `head` may close the pipe, which must not stop a move.
-pub fn say(line: impl AsRef<str>) {
-    writeln!(io::stdout(), "{}", line.as_ref()).ok();
-}
+use crate::output::say;
 
 pub fn section(title: &str, lines: impl IntoIterator<Item = String>) {
     for (at, line) in lines.into_iter().enumerate() {

@@ -22,9 +22,8 @@ use super::{
         network::Network,
         records::{Records, object_name},
     },
-    report::say,
 };
-use crate::kube::cluster::Cluster;
+use crate::{kube::cluster::Cluster, output::say};
 
 const ADOPTED_AT_ONCE: usize = Operation::MOST_IN_A_TRANSACTION / 10;
 

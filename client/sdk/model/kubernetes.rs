@@ -1,4 +1,4 @@
-//! How a cluster's Nodes, pods and workloads are named in owners and labels. The agent, the plugin and the server's
+//! How a cluster's Nodes, pods, workloads and claims are named in owners and labels. The agent, the plugin and the server's
 //! access rules must agree on these.
 
 use std::{fmt, net::IpAddr};
@@ -37,6 +37,10 @@ pub enum Owner<'a> {
     Stable { cluster: &'a str, namespace: &'a str, kind: StableKind, name: &'a str, network: &'a str },
     /// `cni/gateway/ADDRESS`: what a bridge takes on every host.
     Gateway(IpAddr),
+    /// `claim/CLUSTER/NAMESPACE/NAME` or `capi/CLUSTER/NAMESPACE/NAME`.
+    Claim { kind: ClaimKind, cluster: &'a str, namespace: &'a str, name: &'a str },
+    /// `in-cluster/CLUSTER/ADDRESS`: what Cluster API's in-cluster provider granted.
+    InCluster { cluster: &'a str },
 }
 
 word_enum! {
@@ -45,6 +49,16 @@ word_enum! {
         /// A StatefulSet's pod of one name.
         Pod = "pod",
         Vm = "vm",
+    }
+}
+
+word_enum! {
+    /// The kind of object that claims blocks. Its word starts the owner's name.
+    ClaimKind {
+        /// An AddressClaim.
+        Address = "claim",
+        /// An IPAddressClaim.
+        ClusterApi = "capi",
     }
 }
 
@@ -62,6 +76,9 @@ impl<'a> Owner<'a> {
             | ["cni-stable", cluster, namespace, kind, name, network, _] => {
                 Self::Stable { cluster, namespace, kind: kind.parse().ok()?, name, network }
             }
+            ["claim", cluster, namespace, name] => Self::Claim { kind: ClaimKind::Address, cluster, namespace, name },
+            ["capi", cluster, namespace, name] => Self::Claim { kind: ClaimKind::ClusterApi, cluster, namespace, name },
+            ["in-cluster", cluster, _] => Self::InCluster { cluster },
             _ => return None,
         })
     }
@@ -71,7 +88,9 @@ impl<'a> Owner<'a> {
             Self::Node { cluster, .. }
             | Self::Attachment { cluster, .. }
             | Self::HostBlock { cluster, .. }
-            | Self::Stable { cluster, .. } => Some(cluster),
+            | Self::Stable { cluster, .. }
+            | Self::Claim { cluster, .. }
+            | Self::InCluster { cluster } => Some(cluster),
             Self::Gateway(_) => None,
         }
     }

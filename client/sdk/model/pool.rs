@@ -216,7 +216,7 @@ pool_fields! {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Management {
-    /// For cidrd-agent, the cluster's ID.
+    /// For cidrd-agent, the cluster's ID, or `addresspool/ID/NAME` for a pool that an AddressPool declares.
     pub manager: String,
     /// The ranges that it added.
     pub ranges: Vec<Cidr>,
@@ -225,6 +225,15 @@ pub struct Management {
 }
 
 impl Management {
+    #[doc(hidden)]
+    pub const ADDRESS_POOL_PREFIX: &str = "addresspool/";
+
+    /// Whether an AddressPool declares the pool. Like an operator's, such a pool is there to be shared.
+    #[doc(hidden)]
+    pub fn is_by_address_pool(&self) -> bool {
+        self.manager.starts_with(Self::ADDRESS_POOL_PREFIX)
+    }
+
     /// A manager that has added nothing yet.
     pub fn by(manager: impl Into<String>) -> Self {
         Self { manager: manager.into(), ..Self::default() }

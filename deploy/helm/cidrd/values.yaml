@@ -40,7 +40,8 @@ server:
 agent:
   # Off only while a backup is imported.
   enabled: true
-  # nodes and pods. If empty: pods with cni.auto, and nodes unless that is set with no clusterCIDR, pool or source.
+  # Of nodes, pods, resources and cluster-api.
+  # If empty: pods with cni.auto, and nodes unless that is set with no clusterCIDR, pool or source.
   controllers: []
   # How long the plugin's grants outlive their pod, Node or workload: from 1s to 24h.
   reclaimAfter: 5m

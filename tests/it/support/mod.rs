@@ -8,6 +8,7 @@ pub mod kubelet;
 pub mod manual;
 pub mod netns;
 pub mod nodes;
+pub mod objects;
 pub mod pki;
 pub mod plugin;
 mod process;

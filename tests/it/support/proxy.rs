@@ -16,7 +16,7 @@ use tokio::{
     sync::{oneshot, watch},
 };
 
-use super::{PATIENCE, Process, Server, cluster::Cluster};
+use super::{PATIENCE, Process, Server, becomes, cluster::Cluster};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
@@ -34,6 +34,7 @@ struct State {
     seen: Vec<String>,
     traps: Vec<(String, oneshot::Sender<oneshot::Sender<Fate>>)>,
     blocked: Vec<String>,
+    replies_lost: usize,
 }
 
 pub struct Proxy {
@@ -86,6 +87,24 @@ impl Proxy {
         Trap(receiver)
     }
 
+    /// For each of these writes in turn, kills an agent just before it, and the next agent just after it.
+    pub async fn kill_around(&self, writes: &[String], start: impl Fn() -> Process) {
+        for write in writes {
+            for is_made in [false, true] {
+                let (trap, mut agent) = (self.trap(write), start());
+                let caught = trap.sprung().await;
+                // Stopped, it keeps the connection open, and never learns what became of the write.
+                agent.signal(libc::SIGSTOP);
+                if is_made {
+                    let lost = self.state.lock().unwrap().replies_lost;
+                    caught.then(Fate::LoseReply);
+                    becomes(lost + 1, async || self.state.lock().unwrap().replies_lost).await;
+                }
+                agent.kill();
+            }
+        }
+    }
+
     /// From now on, loses the requests that start with one of these, and no others.
     pub fn block(&self, starts: &[&str]) {
         self.state.lock().unwrap().blocked = starts.iter().map(ToString::to_string).collect();
@@ -124,6 +143,7 @@ async fn forward(
     }
     head.headers.remove("authorization");
     let reply = client.send(Request::from_parts(head, body.to_vec().into())).await?;
+    state.lock().unwrap().replies_lost += usize::from(fate == Fate::LoseReply);
     if fate == Fate::LoseReply { Err("lost".into()) } else { Ok(reply) }
 }
 

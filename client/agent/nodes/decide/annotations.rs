@@ -33,7 +33,7 @@ impl Pins {
         if let Some(name) = &pins.pool {
             let missing = || Problem::NotAvailable(format!("annotation {POOL}: there is no pool {:?}", excerpt(name)));
             let spec = &state.cache.pools.get(name).ok_or_else(missing)?.spec;
-            if spec.kind != PoolKind::Blocks || (spec.management.is_some() && state.settings.pool != pins.pool) {
+            if spec.kind != PoolKind::Blocks || (!super::pools::is_shared(spec) && state.settings.pool != pins.pool) {
                 return Err(malformed(
                     POOL,
                     format!("pool {name:?} is another agent's, a host's, or of single addresses"),

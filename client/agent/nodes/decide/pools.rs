@@ -15,14 +15,14 @@ pub fn wanted(state: &State, name: &str, current: Option<&Pool>) -> Result<Optio
     if let Some(pool) = current {
         match pool.spec.management.as_ref().filter(|_| !state.manages(pool)).map(|management| &management.manager) {
             Some(other) if settings.manages_pool() => return Err(state.name_clash(other)),
-            Some(other) => {
+            Some(other) if !is_shared(&pool.spec) => {
                 let advice = "clusters can share only a pool that an operator created";
                 return Err(format!("pool {name:?} is managed by the agent of cluster {other}; {advice}"));
             }
-            None if pool.spec.kind != PoolKind::Blocks => {
+            _ if pool.spec.kind != PoolKind::Blocks => {
                 return Err(format!("pool {name:?} grants single addresses, and Nodes need blocks"));
             }
-            None => {}
+            _ => {}
         }
     }
     if !settings.manages_pool() {
@@ -32,6 +32,11 @@ pub fn wanted(state: &State, name: &str, current: Option<&Pool>) -> Result<Optio
     (new.space, new.paused) = (settings.space.clone(), true);
     let spec = current.map_or(new, |pool| pool.spec.clone());
     with_flags(spec, settings, &state.cluster_id, &state.service_ranges()).map(Some)
+}
+
+/// Whether a pool is an operator's, and not an agent's own.
+pub fn is_shared(spec: &PoolSpec) -> bool {
+    spec.management.as_ref().is_none_or(Management::is_by_address_pool)
 }
 
 /// What an operator should know about the pool that `--pool` names.

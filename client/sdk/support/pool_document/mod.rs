@@ -27,7 +27,7 @@ use crate::{
 /// A pool. A key that is left out means its default, unless its description says otherwise.
 // Editors show these comments, from the JSON Schema.
 #[derive(Debug, Clone, Deserialize, Serialize)]
-#[cfg_attr(feature = "cli", derive(schemars::JsonSchema), schemars(rename = "Pool"))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Pool"))]
 #[serde(deny_unknown_fields)]
 pub struct PoolDocument {
     /// Unique in its space.
@@ -37,38 +37,38 @@ pub struct PoolDocument {
     pub space: Option<String>,
     /// Whether it grants blocks, which is the default, or single addresses. It cannot change.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "String", extend("enum" = PoolKind::ALL)))]
+    #[cfg_attr(feature = "schema", schemars(with = "String", extend("enum" = PoolKind::ALL)))]
     pub kind: PoolKind,
     /// The pool that the ranges lie in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
     /// CIDRs to grant from. A child of an address pool may also have FIRST-LAST.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub ranges: Ranges,
     /// Sizes of ranges for the server to choose from the parent, such as ipv4/20.
     #[serde(default, with = "values::sizes", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>", inner(pattern(r"^[iI][pP][vV][46]/[0-9]+$"))))]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>", inner(pattern(r"^[iI][pP][vV][46]/[0-9]+$"))))]
     pub carve: Vec<(Family, u8)>,
     /// The default size of an IPv4 block. The default is 24.
     #[serde(default, deserialize_with = "values::prefix_length", skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(feature = "cli", schemars(range(max = 32)))]
+    #[cfg_attr(feature = "schema", schemars(range(max = 32)))]
     pub ipv4_prefix_length: Option<u8>,
     /// The default size of an IPv6 block. The default is 64.
     #[serde(default, deserialize_with = "values::prefix_length", skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(feature = "cli", schemars(range(max = 128)))]
+    #[cfg_attr(feature = "schema", schemars(range(max = 128)))]
     pub ipv6_prefix_length: Option<u8>,
     /// What no new grant overlaps, here or in a child pool: addresses, CIDRs or FIRST-LAST.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub exclusions: Vec<Span>,
     /// For an address pool: at most one for each range.
     #[serde(default, deserialize_with = "values::addresses", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "Vec<String>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub gateways: Vec<IpAddr>,
     /// Those of the ranges that make no new grants. If left out, the ranges that an agent drains stay draining.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(feature = "cli", schemars(with = "Option<Vec<String>>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Vec<String>>"))]
     pub draining_ranges: Option<Ranges>,
     /// The pool makes no new grants, and is passed over when the server chooses one.
     #[serde(default, deserialize_with = "values::switch", skip_serializing_if = "is_default")]
@@ -78,25 +78,25 @@ pub struct PoolDocument {
     pub paused: Option<bool>,
     /// With rotate, the default, a freed block is reused last. With pack, large blocks stay whole.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "String", extend("enum" = Strategy::ALL)))]
+    #[cfg_attr(feature = "schema", schemars(with = "String", extend("enum" = Strategy::ALL)))]
     pub strategy: Strategy,
     /// For this long, such as 10m, a freed block goes only to its last owner.
     #[serde(default, with = "values::duration", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "String"))]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub cooldown: Duration,
     /// The server may choose this pool for a request that names none.
     #[serde(default, deserialize_with = "values::switch", skip_serializing_if = "is_default")]
     pub auto_select: bool,
     /// With auto_select: the labels of the requests that it serves, such as rack=a,!spot.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(with = "String"))]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub selector: Selector,
     /// With auto_select: a higher one is tried first.
     #[serde(default, deserialize_with = "values::whole_number", skip_serializing_if = "is_default")]
     pub priority: i32,
     /// The pool's own labels.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]
-    #[cfg_attr(feature = "cli", schemars(schema_with = "values::labels_schema"))]
+    #[cfg_attr(feature = "schema", schemars(schema_with = "values::labels_schema"))]
     pub labels: BTreeMap<String, String>,
     /// Free text, of up to 1,024 bytes.
     #[serde(default, deserialize_with = "values::or_default", skip_serializing_if = "is_default")]

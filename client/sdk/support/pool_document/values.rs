@@ -146,7 +146,7 @@ pub mod duration {
 }
 
 /// `vlan: 10` is a label too, and its value is the text as it was typed.
-#[cfg(feature = "cli")]
+#[cfg(feature = "schema")]
 pub fn labels_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"type": "object", "additionalProperties": {"type": ["string", "number", "boolean"]}})
 }

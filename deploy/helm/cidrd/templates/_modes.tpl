@@ -32,6 +32,9 @@
 {{- end }}
 {{- end }}
 
+{{/* Whether the agent keeps AddressPools. */}}
+{{- define "cidrd.servesClaims" }}{{ if regexMatch "resources|cluster-api" (include "cidrd.controllers" .) }}yes{{ end }}{{ end }}
+
 {{/* The name that callers expect in the server's certificate. If empty, it is the host in agent.server. */}}
 {{- define "cidrd.serverName" }}
 {{- ternary .Values.remote.serverName (default "" .Values.agent.serverName) (eq (include "cidrd.hasServer" .) "yes") }}

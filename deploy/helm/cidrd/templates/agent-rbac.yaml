@@ -15,6 +15,25 @@ rules:
   - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   - {apiGroups: [kubevirt.io], resources: [virtualmachines, virtualmachineinstances], verbs: [get]}
   {{- end }}
+  {{- if include "cidrd.servesClaims" . }}
+  - {apiGroups: [cidrd.io], resources: [addresspools], verbs: [get, list, watch, patch]}
+  - {apiGroups: [cidrd.io], resources: [addresspools/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
+  {{- if contains "resources" (include "cidrd.controllers" .) }}
+  - {apiGroups: [cidrd.io], resources: [addressclaims], verbs: [get, list, watch, patch]}
+  - {apiGroups: [cidrd.io], resources: [addressclaims/status], verbs: [patch]}
+  {{- end }}
+  {{- if contains "cluster-api" (include "cidrd.controllers" .) }}
+  - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch]}
+  - {apiGroups: [ipam.cluster.x-k8s.io], resources: [ipaddressclaims], verbs: [get, list, watch, patch]}
+  - {apiGroups: [ipam.cluster.x-k8s.io], resources: [ipaddressclaims/status], verbs: [patch]}
+  - {apiGroups: [ipam.cluster.x-k8s.io], resources: [ipaddresses], verbs: [get, list, watch, create, patch, delete]}
+  # Some API servers ask for these before they accept blockOwnerDeletion.
+  - {apiGroups: [ipam.cluster.x-k8s.io], resources: [ipaddressclaims/finalizers], verbs: [update]}
+  - {apiGroups: [cidrd.io], resources: [addresspools/finalizers], verbs: [update]}
+  {{- end }}
   # Its UID is the cluster's ID.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   {{- with .Values.agent }}

@@ -23,6 +23,12 @@
 {{- if and .cni.auto $hasServer (not (or .server.nodeName .server.existingClaim .etcd.endpoints)) }}
 {{- fail "cni.auto needs durable storage, since pods' addresses cannot be rebuilt when the server's pod moves; set server.nodeName, server.existingClaim or etcd.endpoints" }}
 {{- end }}
+{{- if and (include "cidrd.servesClaims" $) $hasServer (not (or .server.nodeName .server.existingClaim .etcd.endpoints)) }}
+{{- fail "resources and cluster-api in agent.controllers need durable storage, since retained addresses cannot be rebuilt when the server's pod moves; set server.nodeName, server.existingClaim or etcd.endpoints" }}
+{{- end }}
+{{- if and (include "cidrd.servesClaims" $) (semverCompare "<1.31.0-0" $.Capabilities.KubeVersion.Version) }}
+{{- fail "resources and cluster-api in agent.controllers need Kubernetes 1.31, whose validation rules know addresses" }}
+{{- end }}
 {{- if and $hasServer (or .agent.server .agent.serverName .agent.caSecret .agent.tokenSecret) }}
 {{- fail "agent.server, agent.serverName, agent.caSecret and agent.tokenSecret are for a central server, so set server.enabled=false" }}
 {{- end }}
