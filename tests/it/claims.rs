@@ -128,7 +128,7 @@ async fn a_pool_follows_its_object_but_is_never_resumed_or_taken_from_its_manage
 
     server.ctl("pool update site --exclude 10.0.8.0/24").ok();
     becomes(0, async || spec("site").await.unwrap().exclusions.len()).await;
-    server.ctl("pool pause site").ok();
+    server.ctl("pool update site --paused").ok();
     cluster.edit("addresspool site", json!({"spec": {"paused": false, "description": "edited"}}));
     assert_eq!(health(&cluster.has_reason("addresspool site", "PoolPaused").await), "Suspended");
     assert_eq!(spec("site").await.map(|it| (it.paused, it.description)), Some((true, "edited".into())));
@@ -257,7 +257,7 @@ async fn objects_rebuild_a_lost_store_and_a_rebuilt_cluster_gets_the_same_addres
 
     agent.kill();
     agent = new.agent(&server, RESOURCES);
-    new.apply(&[pool_with("lan", json!({"namespaceSelector": {}})), claims[1].clone()]);
+    new.apply(&[pools[0].clone(), claims[1].clone()]);
     let id = old.id().await;
     assert_mentions(ready(&new.has_reason("addressclaim c1", "NameTaken").await), &[&format!("--cluster-id={id}")]);
     agent.kill();

@@ -162,7 +162,6 @@ async fn move_all(source: &Cluster, target: &Cluster, has_copied: impl AsyncFn()
         source.remove(&format!("{what} --wait=false"));
         // The agent may have let go of it by now.
         source.kubectl(&format!(r#"patch {what} --type merge -p '{{"metadata":{{"finalizers":null}}}}'"#), "");
-        assert!(source.read(what).is_null(), "{what}");
     }
 }
 

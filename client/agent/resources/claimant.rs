@@ -181,6 +181,7 @@ impl<'a> Claimant<'a> {
 
     /// Asks for blocks, whose `pool`s name AddressPools, or takes over what its name holds.
     pub fn grant(&self, mut blocks: Vec<BlockRequest>) -> Result<AllocateRequest, Problem> {
+        self.held().map_or(Ok(()), |held| self.check_is_open(held))?;
         let (pool, mut objects) = (self.open_pool(self.pool)?, vec![self.pool.to_owned()]);
         for name in blocks.iter_mut().filter_map(|block| block.pool.as_mut()) {
             let other = self.open_pool(name)?;
@@ -193,7 +194,6 @@ impl<'a> Claimant<'a> {
         let mut request = AllocateRequest::new(owner).space(&pool.space).pool(&pool.name).uid(self.uid);
         (request.blocks, request.labels) = (blocks, self.labels(self.held()));
         if let Some(held) = self.held() {
-            self.check_is_open(held)?;
             return Ok(request.revision(held.revision.clone()));
         }
         for name in &objects {

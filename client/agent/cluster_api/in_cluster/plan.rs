@@ -141,7 +141,7 @@ impl OldPool {
     }
 }
 
-/// The AddressPools to make, parents first. Each old pool becomes a slice of a pool for its subnet, which grants nothing.
+/// The AddressPools to make, parents first. Each old pool becomes a slice of a pool for its subnet, which no namespace may claim from.
 pub fn new_objects(old: &[OldPool], objects: &[AddressPool], on_server: &[Pool]) -> Result<Vec<Value>> {
     let (mut new, mut gateways, mut names) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
     for pool in old {
@@ -166,7 +166,7 @@ pub fn new_objects(old: &[OldPool], objects: &[AddressPool], on_server: &[Pool])
             "{source} has the gateway [{ours}], and another pool of {subnet} has [{theirs}]"
         );
         if is_first && *parent == made_up && objects.iter().all(|it| it.name() != made_up) {
-            let spec = json!({"kind": "addresses", "ranges": [subnet], "gateways": strings(gateway.as_slice()), "draining": true});
+            let spec = json!({"kind": "addresses", "ranges": [subnet], "gateways": strings(gateway.as_slice())});
             new.push(json!({"metadata": {"name": parent}, "spec": spec}));
         }
         let selector = match pool.object.namespace() {
