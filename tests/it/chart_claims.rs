@@ -28,12 +28,12 @@ async fn the_pages_on_claims_print_what_they_show_and_an_uninstall_frees_nothing
     }
 
     // An upgrade also brings the definitions up to date.
-    let columns = "/spec/versions/0/additionalPrinterColumns";
-    let patch = format!(r#"[{{"op": "remove", "path": "{columns}"}}]"#);
-    admin.run(&format!("kubectl patch crd addressclaims.cidrd.io --field-manager helm --type json -p '{patch}'")).await;
+    admin.run("cp -rH deploy/helm/cidrd older; sed -i 's/name: Block$/name: Older/' older/files/crds/*").await;
+    admin.run(&steps[0].commands.replace("deploy/helm/cidrd", "./older")).await;
+    becomes(true, async || admin.run("kubectl -n shop get addressclaims").await.contains("OLDER")).await;
     steps[0].commands = steps[0].commands.replace("{resources}", "{resources,cluster-api}");
     admin.follow(&steps[..1]).await;
-    assert_mentions(admin.run("kubectl -n shop get addressclaims").await, &["192.168.7.2/32"]);
+    assert_mentions(admin.run("kubectl -n shop get addressclaims").await, &["BLOCK", "192.168.7.2/32"]);
     let log = "kubectl -n kube-system logs cidrd-0 -c agent || true";
     becomes(true, async || admin.run(log).await.contains("waiting for Cluster API to be installed")).await;
     admin.run(&format!("kubectl create -f - <<<'{}'", list(&minimal_cluster_api("v1beta2")))).await;

@@ -239,6 +239,7 @@ async fn objects_rebuild_a_lost_store_and_a_rebuilt_cluster_gets_the_same_addres
     old.apply(&claims[10..]);
     let before = agree(&[("kubernetes", &old)], &server).await;
 
+    old.edit("addresspool all", json!({"spec": {"draining": true}}));
     for is_restored in [false, true] {
         agent.kill();
         server.lose_everything().await;
@@ -255,8 +256,8 @@ async fn objects_rebuild_a_lost_store_and_a_rebuilt_cluster_gets_the_same_addres
         old.remove("addressclaim late");
     }
 
-    agent.kill();
-    agent = new.agent(&server, RESOURCES);
+    let _replaced = agent;
+    let mut agent = new.agent(&server, RESOURCES);
     new.apply(&[pools[0].clone(), claims[1].clone()]);
     let id = old.id().await;
     assert_mentions(ready(&new.has_reason("addressclaim c1", "NameTaken").await), &[&format!("--cluster-id={id}")]);
@@ -266,6 +267,8 @@ async fn objects_rebuild_a_lost_store_and_a_rebuilt_cluster_gets_the_same_addres
     new.apply(&[&pools[..], &claims[1..]].concat());
     assert_eq!(agree(&[("kubernetes", &new)], &server).await, before);
     becomes(Some(0), async || server.ctl("check").code).await;
+    old.remove("addressclaims --all");
+    assert_eq!(server.held().await, before);
 }
 
 #[tokio::test(flavor = "multi_thread")]

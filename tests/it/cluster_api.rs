@@ -145,7 +145,8 @@ async fn move_all(source: &Cluster, target: &Cluster, has_copied: impl AsyncFn()
         for mut object in source.read(kind)["items"].as_array().unwrap().clone() {
             let (what, old) =
                 (format!("{kind} {}", object["metadata"]["name"].as_str().unwrap()), object["metadata"]["uid"].take());
-            (object["metadata"]["resourceVersion"], object["status"]) = Default::default();
+            object["metadata"]["resourceVersion"].take();
+            object.as_object_mut().unwrap().remove("status");
             for owner in object["metadata"]["ownerReferences"].as_array_mut().into_iter().flatten() {
                 owner["uid"] = Value::clone(&uids[&owner["uid"].to_string()]);
             }

@@ -1,7 +1,12 @@
 //! The main loop. Each round lists what the server has, sets up the pools, records what the objects show, and only
 //! then serves claims. It ends when a sweep is due, or when the connection breaks: the server may come back with less.
 
-use std::{collections::BTreeSet, iter, mem, pin::pin, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    iter, mem,
+    pin::pin,
+    time::Duration,
+};
 
 use cidrd::{Changes, Client, Filter, Operation, kubernetes::ClaimKind};
 use futures::{
@@ -39,7 +44,7 @@ use crate::{
 
 /// Passes start this many at a time, so that the server commits their grants together.
 const BATCH: usize = 32;
-/// How often a waiting claim tries again. Room can appear without an event, as when a cooldown ends.
+/// How often a waiting claim tries again. One tries for all that wait for the same.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a pool's usage is written at most, and a waiting pool is tried again.
 const USAGE_INTERVAL: Duration = Duration::from_secs(5);
@@ -107,6 +112,10 @@ struct Round<'a> {
     running: FuturesUnordered<LocalBoxFuture<'a, Step>>,
     waiting_pools: BTreeSet<String>,
     usage_due: BTreeSet<String>,
+    /// The group in which each claim last waited.
+    groups: HashMap<Key, String>,
+    /// The claims whose blocks the sweep has neither recorded nor reported.
+    owed: HashSet<Key>,
 }
 
 struct Step {
@@ -165,10 +174,10 @@ impl<'a> Controller<'a> {
         Ok(changes)
     }
 
-    async fn round(&mut self, sweep_interval: Duration, mut on_serving: impl FnMut()) -> anyhow::Result<()> {
-        let mut changes = self.list_and_watch().await?;
-        let (queue, running, waiting_pools, usage_due) = Default::default();
-        let mut round = Round { phase: Phase::Pools, queue, running, waiting_pools, usage_due };
+    async fn round(&mut self, sweep_interval: Duration, on_serving: impl FnOnce()) -> anyhow::Result<()> {
+        let (mut changes, mut on_serving) = (self.list_and_watch().await?, Some(on_serving));
+        let (queue, running, waiting_pools, usage_due, groups, owed) = Default::default();
+        let mut round = Round { phase: Phase::Pools, queue, running, waiting_pools, usage_due, groups, owed };
         self.state.pools().for_each(|key| round.queue.add(key));
         self.state.stale_usage.extend(self.state.view.pools().keys().cloned());
         let (mut sweep, mut recheck) = (pin!(sleep(sweep_interval)), timer(RECHECK_INTERVAL));
@@ -176,11 +185,12 @@ impl<'a> Controller<'a> {
             self.hand_out(&mut round);
             if round.running.is_empty() && round.phase != Phase::Serving {
                 self.next_phase(&mut round);
-                if round.phase == Phase::Serving {
-                    sweep.set(sleep(sweep_interval));
-                    on_serving();
-                }
+                sweep.set(sleep(sweep_interval));
                 continue;
+            }
+            // Operators resume the pools on this word.
+            if round.phase == Phase::Serving && round.owed.is_empty() {
+                on_serving.take().into_iter().for_each(|announce| announce());
             }
             tokio::select! {
                 biased;
@@ -207,7 +217,8 @@ impl<'a> Controller<'a> {
     fn next_phase(&self, round: &mut Round) {
         if round.phase == Phase::Pools {
             round.phase = Phase::Adoptions;
-            self.state.view.unrecorded().iter().for_each(|(_, id)| round.queue.add(Key::Claim(id.clone())));
+            round.owed = self.state.view.unrecorded().iter().map(|(_, id)| Key::Claim(id.clone())).collect();
+            round.owed.iter().for_each(|key| round.queue.add(key.clone()));
         } else {
             round.phase = Phase::Serving;
             self.state.claims().for_each(|key| round.queue.add_behind(key));
@@ -224,8 +235,8 @@ impl<'a> Controller<'a> {
         if news.has_changed_pools {
             mem::take(&mut round.waiting_pools).into_iter().for_each(|name| queue.add(Key::Pool(name)));
         }
-        if news.wakes_all || news.has_freed {
-            queue.wake(if news.wakes_all { usize::MAX } else { 1 });
+        if news.wakes_all {
+            queue.wake(usize::MAX);
         }
         if round.running.len() >= BATCH {
             return;
@@ -269,8 +280,6 @@ impl<'a> Controller<'a> {
             None => {}
             Some(Progress::Written(warnings)) => {
                 warnings.iter().for_each(|warning| self.warn(&key, "PoolWarning", warning));
-                // Where there was room for one, there may be room for more.
-                round.queue.wake(if problem.is_none() { 2 } else { 0 });
             }
             Some(Progress::Learnt) => {
                 self.advance(round, key, pass);
@@ -287,6 +296,13 @@ impl<'a> Controller<'a> {
             }
             Some(Progress::ServerLost(error)) => return Err(error),
         }
+        round.owed.remove(&key);
+        // What has ended for one claim may have ended for the others of its group.
+        if let Some(group) =
+            round.groups.remove(&key).filter(|it| problem.as_ref().is_none_or(|now| now.message != *it))
+        {
+            round.queue.wake_group(&group, 2);
+        }
         let Some(Problem { cause, message }) = problem else {
             round.queue.done(key);
             return Ok(());
@@ -300,7 +316,10 @@ impl<'a> Controller<'a> {
                 round.queue.done(key);
             }
             // Claims that want the same wait together, and one of them tries for all.
-            _ if cause.is_shared() => round.queue.park(key, message),
+            _ if cause.is_shared() => {
+                round.groups.insert(key.clone(), message.clone());
+                round.queue.park(key, message);
+            }
             _ => round.queue.retry(key, RECHECK_INTERVAL),
         }
         Ok(())

@@ -35,7 +35,6 @@ pub struct News {
     pub created: Vec<Key>,
     /// Something has changed that any waiting object could be waiting for.
     pub wakes_all: bool,
-    pub has_freed: bool,
     pub has_changed_pools: bool,
 }
 
@@ -126,7 +125,6 @@ impl State {
             // An object that shows this block must have it recorded before anyone else is given it.
             let waiting = self.view.unrecorded().overlapping(block);
             self.news.changed.extend(waiting.map(|(_, id)| Key::Claim(id.clone())));
-            self.news.has_freed = true;
         }
     }
 
@@ -176,6 +174,7 @@ impl State {
             }
             Input::Address(change, kind) => {
                 self.cluster_api.address_kind = kind;
+                self.cluster_api.are_addresses_stale = matches!(change, Change::Disconnected);
                 for (name, address) in self.updates(kind.name, change, |it| names(&mut it.cluster_api.addresses.keys()))
                 {
                     let id = id(ClaimKind::ClusterApi, name);

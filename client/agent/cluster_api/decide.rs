@@ -1,5 +1,7 @@
 //! What to do about one IPAddressClaim, or about what its name holds when there is no such claim.
 
+use std::collections::BTreeMap;
+
 use cidrd::{Allocation, BlockRequest, Cidr, Family, PoolKind, ReleaseRequest, parse_address};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
@@ -14,8 +16,8 @@ use crate::{
     kube::custom::{Custom, Kind, Write},
     resources::{
         claimant::{
-            Claimant, FINALIZER, POLICY_LABEL, RETAINED_LABEL, is_reserved, mark_as_leak, wait_for_other_finalizers,
-            was_claimed_here,
+            Claimant, FINALIZER, POLICY_LABEL, RESERVED_LABEL, RETAINED_LABEL, is_reserved, mark_as_leak,
+            wait_for_other_finalizers, was_claimed_here,
         },
         objects::ADDRESS_POOL,
         problem::{Cause, Problem},
@@ -36,7 +38,9 @@ pub fn decide(view: &View, objects: &Objects, id: &ClaimId, pass: &Pass) -> Deci
         claim.map_or(objects.claim_kind.absent(Some(&id.namespace), &id.name), |it| objects.claim_kind.seen(it)),
         address.map_or(objects.address_kind.absent(Some(&id.namespace), &id.name), |it| objects.address_kind.seen(it)),
     ];
-    let claimant = Claimant { view, pass, id, uid: "", pool: "", retains: false, seen };
+    let is_own = |address: &&Address| claim.is_none_or(|claim| address.is_for(claim));
+    let is_reserved = address.filter(is_own).is_some_and(|address| address.annotation(RESERVED_LABEL).is_some());
+    let claimant = Claimant { view, pass, id, uid: "", pool: "", retains: false, is_reserved, seen };
     let Some(claim) = claim.filter(|claim| claim.spec.pool_ref.is_address_pool()) else {
         return without_claim(claimant, objects, address.filter(|it| it.spec.pool_ref.is_address_pool()));
     };
@@ -114,12 +118,17 @@ impl<'a> Subject<'a> {
         }
         let (Some(address), Some(held)) = (self.address, recorded) else { return Err(self.provide()) };
         self.protect()?;
-        claimant.set_labels(held, claimant.labels(Some(held)))?;
-        let owners = self.owners(address.owner_references());
-        let is_whole = address.has_finalizer(ADDRESS_FINALIZER) && owners == address.owner_references();
+        let mut labels = claimant.labels(Some(held));
+        labels.insert(GRANT, address.annotation(GRANT).or(held.labels.get(GRANT)).unwrap_or(claimant.uid));
+        claimant.set_labels(held, labels)?;
+        let (owners, annotations) = (self.owners(address.owner_references()), annotations(held));
+        let is_whole = address.has_finalizer(ADDRESS_FINALIZER)
+            && owners == address.owner_references()
+            && annotations.keys().all(|key| address.annotation(key).is_some());
         if !is_whole && !address.is_deleted() {
             let finalizers = address.finalizers_with(ADDRESS_FINALIZER, true);
-            let patch = json!({"metadata": {"finalizers": finalizers, "ownerReferences": owners}});
+            let patch =
+                json!({"metadata": {"finalizers": finalizers, "ownerReferences": owners, "annotations": annotations}});
             return Err(Call::Write(self.objects.address_kind.seen(address), Write::Patch(patch)).into());
         }
         claimant.check_for_conflict(held, !status::ready_message(self.claim).is_empty() && self.claim.is_served())
@@ -127,10 +136,12 @@ impl<'a> Subject<'a> {
 
     fn protect(&self) -> Result<(), Stop> {
         let claim = self.claim;
-        if claim.has_finalizer(FINALIZER) && claim.annotation(UID) == Some(claim.uid()) {
+        // A copy stays one until it has its address.
+        let uid = claim.annotation(UID).filter(|_| self.claimant.own().is_none()).unwrap_or(claim.uid());
+        if claim.has_finalizer(FINALIZER) && claim.annotation(UID) == Some(uid) {
             return Ok(());
         }
-        let metadata = json!({"finalizers": claim.finalizers_with(FINALIZER, true), "annotations": {UID: claim.uid()}});
+        let metadata = json!({"finalizers": claim.finalizers_with(FINALIZER, true), "annotations": {UID: uid}});
         Err(Call::Write(self.objects.claim_kind.seen(claim), Write::Patch(json!({"metadata": metadata}))).into())
     }
 
@@ -156,8 +167,12 @@ impl<'a> Subject<'a> {
             let problem = "its IPAddress is gone, and another address would renumber its machine; make a new claim";
             return Err(Cause::Refused.because(problem).into());
         }
+        if self.objects.are_addresses_stale {
+            return Err(Cause::Pending.because("the watch on IPAddresses").into());
+        }
+        let is_copy = claim.annotation(UID).is_some_and(|uid| uid != claim.uid());
         // A Cluster's pause would say when the move is over.
-        if claim.cluster_name().is_none() && claim.annotation(UID).is_some_and(|uid| uid != claim.uid()) {
+        if is_copy && claim.cluster_name().is_none() {
             let problem = format!("this copy waits for its IPAddress; if none will come, remove the annotation {UID}");
             return Err(Cause::PoolNotReady.because(problem).into());
         }
@@ -170,7 +185,7 @@ impl<'a> Subject<'a> {
         }
         self.protect()?;
         request.labels.insert(GRANT, claim.uid());
-        Ok(claimant.allocate(request))
+        Ok(claimant.allocate(request, is_copy))
     }
 
     /// A claim gets one address. Unless it says otherwise, that is what its name holds, or of the pool's first family.
@@ -206,14 +221,16 @@ impl<'a> Subject<'a> {
             },
         });
         block.gateway.into_iter().for_each(|gateway| address["spec"]["gateway"] = json!(gateway));
-        held.labels.get(GRANT).into_iter().for_each(|grant| address["metadata"]["annotations"][GRANT] = grant.into());
+        address["metadata"]["annotations"] = json!(annotations(held));
         let absent = self.objects.address_kind.absent(Some(&self.claimant.id.namespace), claim.name());
         Ok(Call::Write(absent, Write::Create(address)).into())
     }
 
     /// The claim and the pool, after any other owners.
     fn owners(&self, before: &[OwnerReference]) -> Vec<OwnerReference> {
-        let pool = self.claimant.view.pools().get(self.claimant.pool).map(|pool| owner(ADDRESS_POOL, pool, false));
+        let pool = self.claimant.view.pools().get(self.claimant.pool);
+        // The garbage collector would take it out again.
+        let pool = pool.filter(|pool| !pool.is_deleted()).map(|pool| owner(ADDRESS_POOL, pool, false));
         let mut owners = before.to_vec();
         for wanted in [owner(self.objects.claim_kind, self.claim, true)].into_iter().chain(pool) {
             if !owners.iter().any(|it| it.uid == wanted.uid) {
@@ -224,7 +241,7 @@ impl<'a> Subject<'a> {
         owners
     }
 
-    /// The IPAddress goes first, so that no object ever shows an address that is free.
+    /// The IPAddress goes first, so that it does not show an address that is free.
     fn delete(&self) -> Result<(), Stop> {
         let claimant = &self.claimant;
         if let Err(call @ Stop::Call(_)) = self.record() {
@@ -252,6 +269,11 @@ impl<'a> Subject<'a> {
         let call = Call::set_finalizer(self.objects.claim_kind, self.claim, FINALIZER, false);
         if self.claim.has_finalizer(FINALIZER) { Err(call.into()) } else { Ok(()) }
     }
+}
+
+/// What an IPAddress carries of its allocation, to another cluster or another server.
+fn annotations(held: &Allocation) -> BTreeMap<&str, &str> {
+    held.labels.iter().filter(|(key, _)| [GRANT, RESERVED_LABEL].contains(key)).collect()
 }
 
 fn owner<Spec, Status>(kind: Kind, object: &Custom<Spec, Status>, is_controller: bool) -> OwnerReference {

@@ -114,12 +114,21 @@ pub struct Objects {
     pub addresses: BTreeMap<ClaimId, Address>,
     /// Whether each Cluster is paused, by namespace and name.
     pub clusters: HashMap<(String, String), bool>,
+    /// Their watch is down, so one that has just been moved here may be missing.
+    pub are_addresses_stale: bool,
 }
 
 impl Default for Objects {
     fn default() -> Self {
-        let (claims, addresses, clusters) = Default::default();
-        Self { claim_kind: CLAIM_VERSIONS[0], address_kind: ADDRESS_VERSIONS[0], claims, addresses, clusters }
+        let (claims, addresses, clusters, are_addresses_stale) = Default::default();
+        Self {
+            claim_kind: CLAIM_VERSIONS[0],
+            address_kind: ADDRESS_VERSIONS[0],
+            claims,
+            addresses,
+            clusters,
+            are_addresses_stale,
+        }
     }
 }
 

@@ -6,12 +6,12 @@
 use cidrd::{
     AdoptRequest, Allocation, Cidr, Labels, Operation, Reason, ReleaseRequest, TransferRequest,
     UpdateAllocationRequest,
-    kubernetes::{ClaimKind, Owner},
+    kubernetes::{CLUSTER_ID_LABEL, ClaimKind, Owner},
 };
 
 use super::objects::Address;
 use crate::resources::{
-    claimant::{Claimant, conflict},
+    claimant::{Claimant, UIDS_KEPT, conflict},
     problem::{Cause, Problem},
     step::{Call, Stop},
 };
@@ -21,14 +21,16 @@ use crate::resources::{
 pub const GRANT: &str = "cidrd.io/grant";
 /// The UIDs of the claims that have held an allocation, the latest first.
 const MOVED_FROM_LABEL: &str = "cidrd.io/moved-from";
-/// As many as a label has room for.
-const MOVES_KEPT: usize = 12;
 
 /// `is_served` says that the claim has told its machine of the address.
 pub fn record<'a>(claimant: &Claimant<'a>, address: &Address, is_served: bool) -> Result<&'a Allocation, Stop> {
     let not_an_address = || Cause::Refused.because(format!("{:?} is not an address", address.spec.address));
     let block = address.block().ok_or_else(not_an_address)?;
-    let is_original = |held: &Allocation| has(held, block) && held.labels.get(GRANT) == address.annotation(GRANT);
+    // An IPAddress that was adopted lacks the annotation until its claim is served. A reservation has no IPAddress.
+    let is_original = |held: &Allocation| {
+        let is_a_claims = held.labels.get(CLUSTER_ID_LABEL).is_some();
+        is_a_claims && has(held, block) && held.labels.get(GRANT) == address.annotation(GRANT)
+    };
     match (claimant.own(), claimant.held()) {
         (Some(held), _) if has(held, block) => return Ok(held),
         (Some(held), _) if is_served => return Err(claimant.mismatch(held, &[block]).into()),
@@ -88,7 +90,7 @@ fn labels(claimant: &Claimant, address: &Address, original: Option<&Allocation>)
     address.annotation(GRANT).into_iter().for_each(|grant| labels.insert(GRANT, grant));
     if let Some(original) = original.filter(|it| it.uid.is_some()) {
         let former = original.uid.as_deref().into_iter().chain(former_claims(original));
-        labels.insert(MOVED_FROM_LABEL, Vec::from_iter(former.take(MOVES_KEPT)).join(" "));
+        labels.insert(MOVED_FROM_LABEL, Vec::from_iter(former.take(UIDS_KEPT)).join(" "));
     }
     labels
 }

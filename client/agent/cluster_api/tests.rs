@@ -71,7 +71,10 @@ fn a_claim_is_served_and_freed_by_the_contract() {
         (&plain, &none, "10.0.0.5 0 cluster-id=there retained=true", "status NameTaken"),
         (&json!({"status": {"addressRef": {"name": "a"}}}), &none, "", "status Refused"),
         (&both(&copy, &json!({"spec": {"clusterName": ""}})), &none, "", "status PoolNotReady"),
-        (&copy, &none, "", "protect IPAddressClaim"),
+        (&copy, &none, "", "allocate if confirmed"),
+        (&copy, &none, OWN, "protect IPAddressClaim"),
+        (&plain, &plain, "10.0.0.5 1 cluster-id=here grant=0 reserved=true", "protect IPAddress"),
+        (&plain, &annotated("cidrd.io/reserved", "true"), OWN, "label grant, reserved if confirmed"),
         (&annotated("cidrd.io/family", "7"), &none, "", "status Refused"),
         (&annotated("cidrd.io/reclaim-policy", "keep"), &none, "", "status Refused"),
         (&paused, &none, "", ""),
@@ -110,9 +113,13 @@ fn only_a_copy_that_has_never_held_an_address_takes_it_over() {
         (&plain, "capi/west/bank/a 10.0.0.5 0 grant=0", "status Conflict"),
         (&plain, "claim/west/shop/a 10.0.0.5 0 grant=0", "status Conflict"),
     ] {
-        let holders = Some(Holders { allocations: vec![allocation(holder)], has_withheld: false });
+        let holders =
+            Some(Holders { allocations: vec![allocation(&format!("{holder} cluster-id=there"))], has_withheld: false });
         assert_eq!(decided(claim, &plain, "", &Pass { holders, ..refused(Reason::BlockTaken) }), expected, "{holder}");
     }
+    let holders = Some(Holders { allocations: vec![allocation("capi/west/shop/a 10.0.0.5 -")], has_withheld: false });
+    let (by_hand, pass) = (json!({"metadata": {"annotations": null}}), Pass { holders, ..refused(Reason::BlockTaken) });
+    assert_eq!(decided(&plain, &by_hand, "", &pass), "status Conflict", "it took another cluster's reservation");
     // Both clusters have one name.
     for (held, expected) in [
         ("10.0.0.5 0 cluster-id=there grant=0", "adopt if confirmed"),

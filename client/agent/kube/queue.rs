@@ -106,14 +106,18 @@ impl<K: Clone + Eq + Hash> Queue<K> {
 
     /// Wakes up to `count` names of each group, those that have waited longest first.
     pub fn wake(&mut self, count: usize) {
-        let mut woken = Vec::new();
-        for group in self.parked.values_mut() {
-            // A name stays in its group when `add` takes it out of the parked state.
-            let still_parked =
-                iter::from_fn(|| group.pop_front()).filter(|name| self.states.get(name) == Some(&State::Parked));
-            woken.extend(still_parked.take(count));
+        Vec::from_iter(self.parked.keys().cloned()).iter().for_each(|wanted| self.wake_group(wanted, count));
+    }
+
+    pub fn wake_group(&mut self, wanted: &str, count: usize) {
+        let Some(group) = self.parked.get_mut(wanted) else { return };
+        // A name stays in its group when `add` takes it out of the parked state.
+        let still_parked =
+            iter::from_fn(|| group.pop_front()).filter(|name| self.states.get(name) == Some(&State::Parked));
+        let woken = Vec::from_iter(still_parked.take(count));
+        if group.is_empty() {
+            self.parked.remove(wanted);
         }
-        self.parked.retain(|_, group| !group.is_empty());
         woken.into_iter().for_each(|name| self.add(name));
     }
 

@@ -30,7 +30,16 @@ pub fn shown(claim: &AddressClaim) -> Option<Shown> {
 pub fn decide(view: &View, id: &ClaimId, claim: Option<&AddressClaim>, pass: &Pass) -> Decision {
     let Some(claim) = claim else { return without_claim(view, id, pass) };
     let (retains, seen) = (claim.spec.reclaim_policy == ReclaimPolicy::Retain, vec![ADDRESS_CLAIM.seen(claim)]);
-    let claimant = Claimant { view, pass, id, uid: claim.uid(), pool: &claim.spec.pool, retains, seen };
+    let claimant = Claimant {
+        view,
+        pass,
+        id,
+        uid: claim.uid(),
+        pool: &claim.spec.pool,
+        retains,
+        is_reserved: claim.status.reserved,
+        seen,
+    };
     let outcome = if claim.is_deleted() { delete(&claimant, claim) } else { serve(&claimant, claim) };
     Decision::of(outcome, |problem| write_status(&claimant, claim, problem))
 }
@@ -69,7 +78,7 @@ fn serve(claimant: &Claimant, claim: &AddressClaim) -> Result<(), Stop> {
         {
             return Err(Call::change(ReleaseRequest::of(left), &claimant.seen).into());
         }
-        return Err(claimant.allocate(request));
+        return Err(claimant.allocate(request, false));
     };
     protect()?;
     claimant.set_labels(held, claimant.labels(Some(held)))?;
@@ -119,6 +128,7 @@ fn write_status(claimant: &Claimant, claim: &AddressClaim, problem: Option<&Prob
     let status = AddressClaimStatus {
         observed_generation: generation,
         blocks: granted.map_or_else(|| before.blocks.clone(), |held| held.blocks.iter().map(Into::into).collect()),
+        reserved: before.reserved || granted.is_some_and(is_reserved),
         conditions: conditions(problem, generation, &before.conditions, &claimant.pass.now),
     };
     (status != *before).then(|| Call::Write(ADDRESS_CLAIM.seen(claim), Write::Status(json!(status))))

@@ -19,24 +19,33 @@ use crate::kube::custom::{Custom, Seen};
 pub const FINALIZER: &str = "cidrd.io/release-address";
 /// `Retain`, or absent. It is on the allocation too, since a claim can vanish without a word.
 pub const POLICY_LABEL: &str = "cidrd.io/reclaim-policy";
-/// On what an operator had reserved for the claim's name. It is never freed.
-const RESERVED_LABEL: &str = "cidrd.io/reserved";
+/// On what an operator had reserved for the claim's name. It is never freed. Its object says so too, for a
+/// server that has to learn it again.
+pub const RESERVED_LABEL: &str = "cidrd.io/reserved";
 /// On what was kept when its claim was deleted.
 pub const RETAINED_LABEL: &str = "cidrd.io/retained";
-/// The UID of kube-system, where that is not the cluster's ID.
+/// The UIDs of kube-system in the rebuilt clusters that have held it, the latest first.
 const REBUILT_LABEL: &str = "cidrd.io/rebuilt-as";
+/// As many UIDs as a label has room for.
+pub const UIDS_KEPT: usize = 12;
 /// The server's limit.
 const MOST_AVOIDED: usize = 16_384;
 
 /// Whether it is this cluster's, or waits for whichever claim has its name.
 pub fn is_open_to(view: &View, held: &Allocation) -> bool {
-    held.uid.is_none() || held.labels.get(CLUSTER_ID_LABEL) == Some(&view.identity.cluster_id)
+    // A cluster that has been replaced, and still runs, must not take it back.
+    let is_replaced = || homes(held).skip(1).any(|home| home == view.identity.kube_system);
+    held.uid.is_none() || (held.labels.get(CLUSTER_ID_LABEL) == Some(&view.identity.cluster_id) && !is_replaced())
+}
+
+/// The clusters that have held it, the latest first.
+fn homes(held: &Allocation) -> impl Iterator<Item = &str> {
+    held.labels.get(REBUILT_LABEL).unwrap_or_default().split_whitespace().chain(held.labels.get(CLUSTER_ID_LABEL))
 }
 
 /// Whether its claim was in this very cluster. A rebuilt cluster may only not have the claim yet.
 pub fn was_claimed_here(view: &View, held: &Allocation) -> bool {
-    let home = held.labels.get(REBUILT_LABEL).or(held.labels.get(CLUSTER_ID_LABEL));
-    held.uid.is_some() && is_open_to(view, held) && home == Some(&view.identity.kube_system)
+    held.uid.is_some() && is_open_to(view, held) && homes(held).next() == Some(&view.identity.kube_system)
 }
 
 pub fn is_reserved(held: &Allocation) -> bool {
@@ -77,6 +86,8 @@ pub struct Claimant<'a> {
     /// The name of its AddressPool.
     pub pool: &'a str,
     pub retains: bool,
+    /// Its object says that it took up a reservation.
+    pub is_reserved: bool,
     /// Its objects, as they were seen.
     pub seen: Vec<Seen>,
 }
@@ -95,13 +106,21 @@ impl<'a> Claimant<'a> {
     /// The labels that its allocation should have. Those that people gave are kept.
     pub fn labels(&self, held: Option<&Allocation>) -> Labels {
         let (identity, mut labels) = (&self.view.identity, held.map(|it| it.labels.clone()).unwrap_or_default());
-        if held.is_some_and(|held| held.uid.is_none() && held.labels.get(CLUSTER_ID_LABEL).is_none()) {
+        if self.is_reserved || held.is_some_and(|it| it.uid.is_none() && it.labels.get(CLUSTER_ID_LABEL).is_none()) {
             labels.insert(RESERVED_LABEL, "true");
         }
-        [LEAK_LABEL, RETAINED_LABEL, POLICY_LABEL, REBUILT_LABEL].into_iter().for_each(|key| labels.remove(key));
+        [RETAINED_LABEL, POLICY_LABEL, REBUILT_LABEL].into_iter().for_each(|key| labels.remove(key));
+        // On its own allocation, the mark is that of a cluster which is to replace this one.
+        if held.is_some_and(|held| held.uid.as_deref() != Some(self.uid)) {
+            labels.remove(LEAK_LABEL);
+        }
         labels.insert(CLUSTER_ID_LABEL, &identity.cluster_id);
         if identity.kube_system != identity.cluster_id {
-            labels.insert(REBUILT_LABEL, &identity.kube_system);
+            let of_this_line = held.filter(|held| held.labels.get(CLUSTER_ID_LABEL) == Some(&identity.cluster_id));
+            let earlier = of_this_line.into_iter().flat_map(homes);
+            let earlier = earlier.filter(|&it| it != identity.kube_system && it != identity.cluster_id);
+            let all = [&*identity.kube_system].into_iter().chain(earlier).take(UIDS_KEPT);
+            labels.insert(REBUILT_LABEL, Vec::from_iter(all).join(" "));
         }
         if self.retains {
             labels.insert(POLICY_LABEL, "Retain");
@@ -134,6 +153,9 @@ impl<'a> Claimant<'a> {
             return Ok(());
         }
         Err(Cause::NameTaken.because(match held.labels.get(CLUSTER_ID_LABEL) {
+            Some(other) if other == self.view.identity.cluster_id => {
+                format!("{} has gone to a cluster that was rebuilt to replace this one", held.owner)
+            }
             Some(other) => format!(
                 "{} belongs to the cluster with ID {other}; give this agent another --cluster-name or, if this is that \
                  cluster rebuilt, --cluster-id={other}",
@@ -214,7 +236,11 @@ impl<'a> Claimant<'a> {
         let (pool, namespace) = (self.selected_pool(name)?, &self.id.namespace);
         for share in self.view.shares_of(namespace, request).iter().filter(|it| it.account.pool == pool.name) {
             let (family, length) = (share.account.family, share.prefix_length);
-            if self.view.usage().with(share, pool.prefix_length(family)) > quota.into() {
+            let [held, with_under_way] = self.view.usage().map(|usage| usage.with(share, pool.prefix_length(family)));
+            if held <= quota.into() && with_under_way > quota.into() {
+                return Err(Cause::Pending.because(format!("the grants of {namespace} in {name}")));
+            }
+            if held > quota.into() {
                 return Err(Cause::QuotaExceeded.because(format!(
                     "an {family} /{length} would put {namespace} over the namespaceQuota of AddressPool {name}, which \
                      is {quota}; retained blocks count too"
@@ -224,15 +250,19 @@ impl<'a> Claimant<'a> {
         Ok(())
     }
 
-    pub fn allocate(&self, request: AllocateRequest) -> Stop {
+    /// With `is_in_doubt`, the API server must first confirm what was seen.
+    pub fn allocate(&self, request: AllocateRequest, is_in_doubt: bool) -> Stop {
         // An agent that lags must not take an allocation back from a later claim of the same name.
-        let rests_on = if request.revision.is_some() { &self.seen[..] } else { &[] };
+        let rests_on = if is_in_doubt || request.revision.is_some() { &self.seen[..] } else { &[] };
         self.unless_refused(Call::change(request, rests_on))
     }
 
     /// Whether the record of its pool is being rebuilt. Then what objects show outweighs what the server has.
     pub fn is_rebuilding(&self) -> bool {
-        let is_rebuilding = |pool| self.view.server_pool(pool).map_or(self.view.has_lost(pool), |spec| spec.paused);
+        let is_rebuilding = |pool: &AddressPool| match self.view.server_pool(pool) {
+            Some(spec) => spec.paused && !pool.spec.declares_a_pause(),
+            None => self.view.has_lost(pool),
+        };
         self.view.pools().get(self.pool).is_some_and(is_rebuilding)
     }
 
@@ -240,8 +270,13 @@ impl<'a> Claimant<'a> {
     pub fn adoption(&self, blocks: &[(Cidr, &str)]) -> Result<AdoptRequest, Problem> {
         let space = self.view.identity.place_of(self.pool_object(self.pool)?).space;
         // Otherwise whoever can write such an object could take any address.
-        for (block, name) in blocks.iter().filter(|_| !self.is_rebuilding()) {
-            if !self.selected_pool(name)?.ranges.iter().any(|range| range.contains(*block)) {
+        for (block, name) in blocks {
+            let pool = if self.is_rebuilding() {
+                self.view.server_pool(self.pool_object(name)?)
+            } else {
+                Some(self.selected_pool(name)?)
+            };
+            if pool.is_some_and(|pool| !pool.ranges.iter().any(|range| range.contains(*block))) {
                 return Err(Cause::Refused.because(format!("{block} is not in AddressPool {name}")));
             }
         }

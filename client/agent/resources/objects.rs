@@ -38,6 +38,10 @@ pub struct AddressPoolSpec {
 }
 
 impl AddressPoolSpec {
+    pub fn declares_a_pause(&self) -> bool {
+        self.settings.get("paused") == Some(&true.into())
+    }
+
     /// `None` if the object only refers to a pool.
     pub fn document(&self, space: &str, name: &str) -> Option<Result<PoolDocument, serde_json::Error>> {
         let settings = self.settings.iter().map(|(key, value)| (snake_case(key), value.clone()));
@@ -180,6 +184,9 @@ pub struct AddressClaimStatus {
     pub observed_generation: i64,
     /// The claim's blocks. Once written, they never change.
     pub blocks: Vec<GrantedBlock>,
+    /// The blocks were reserved for the claim's name, so deleting the claim does not free them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub reserved: bool,
     /// Ready, and while that is False either Reconciling or Stalled.
     pub conditions: Vec<Condition>,
 }

@@ -70,8 +70,7 @@ impl Subject<'_> {
         if !self.object.has_finalizer(FINALIZER) {
             return Err(Call::set_finalizer(ADDRESS_POOL, self.object, FINALIZER, true).into());
         }
-        let document = self.document()?;
-        match (document.clone(), self.current) {
+        match (self.document()?, self.current) {
             (Some(document), None) => self.create(document)?,
             (Some(document), Some(current)) => self.update(document, current)?,
             (None, Some(current)) => self.let_go(current)?,
@@ -81,8 +80,7 @@ impl Subject<'_> {
                 return Err(Cause::PoolNotFound.because(problem).into());
             }
         }
-        let is_meant_to_pause = document.is_some_and(|it| it.paused == Some(true));
-        if self.current.is_some_and(|pool| pool.spec.paused) && !is_meant_to_pause {
+        if self.current.is_some_and(|pool| pool.spec.paused) && !self.object.spec.declares_a_pause() {
             let resume = self.resume_command();
             let problem = format!("the pool is paused; once all that is in use there is recorded, run `{resume}`");
             return Err(Cause::PoolPaused.because(problem).into());
@@ -118,6 +116,11 @@ impl Subject<'_> {
             // Other clusters and hosts may share it, and have yet to record what they use.
             request.spec.paused = true;
             request.absorb = request.spec.parent.is_some() && request.carve.is_empty();
+            // Its parent has been drained since it was made. The next pass ends this pool's drain, as drift.
+            if matches!(&self.pass.refusals[..], [refusal] if refusal.reason == Reason::PoolDraining) {
+                request.spec.draining = true;
+                return Err(Call::change(request, &[ADDRESS_POOL.seen(self.object)]).into());
+            }
         }
         Err(self.change(request))
     }
@@ -193,7 +196,7 @@ impl Subject<'_> {
             let holders = self.pass.holders.as_ref().ok_or(Call::ReadHoldersInPool { space, name })?;
             return Err(left(held, holders.allocations.iter().map(|it| it.owner.clone())).into());
         }
-        if current.spec.paused && self.object.spec.settings.get("paused") != Some(&true.into()) {
+        if current.spec.paused && !self.object.spec.declares_a_pause() {
             let resume = self.resume_command();
             let problem = format!("the pool is paused, so it may only seem empty; deletion waits for `{resume}`");
             return Err(Cause::InUse.because(problem).into());

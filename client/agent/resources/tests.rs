@@ -157,10 +157,27 @@ fn a_claim_is_granted_recorded_and_freed_only_as_its_allocation_allows() {
         (&gone, "10.0.0.5 1 cluster-id=here reserved=true", ""),
         (&gone, "10.0.0.5 -", ""),
         (&gone, "10.0.0.5 1 cluster-id=there", ""),
-        (&gone, "10.0.0.5 1 cluster-id=here rebuilt-as=before", "label rebuilt-as, suspected-leak if confirmed"),
+        (&gone, "10.0.0.5 1 cluster-id=here rebuilt-as=later", ""),
+        (&shown, "10.0.0.5 2 cluster-id=here rebuilt-as=later", "status NameTaken"),
+        (&deleted, "10.0.0.5 2 cluster-id=here rebuilt-as=later", "let go of AddressClaim"),
+        (&json!({"status": {"reserved": true}}), "10.0.0.5 1 cluster-id=here", "label reserved if confirmed"),
     ] {
         let held = Vec::from_iter((!held.is_empty()).then(|| format!("claim/east/shop/a {held}")));
         assert_eq!(decide(&view(&new, false, &held), claim, &Pass::default()), expected, "{claim} with {held:?}");
+    }
+}
+
+#[test]
+fn a_rebuilt_cluster_frees_only_what_it_has_claimed_itself() {
+    for (claim, labels, expected) in [
+        (Value::Null, "cluster-id=first", "label suspected-leak if confirmed"),
+        (Value::Null, "cluster-id=first rebuilt-as=second", "label rebuilt-as, suspected-leak if confirmed"),
+        (Value::Null, "cluster-id=first rebuilt-as=here", "release if confirmed"),
+        (json!({}), "cluster-id=first rebuilt-as=second", "take up if confirmed"),
+    ] {
+        let mut view = view(&json!({}), false, &[format!("claim/east/shop/a 10.0.0.5 0 {labels}")]);
+        view.identity.cluster_id = "first".into();
+        assert_eq!(decide(&view, &claim, &Pass::default()), expected, "{labels}");
     }
 }
 
@@ -198,7 +215,7 @@ fn a_quota_counts_grants_that_are_under_way_and_weighs_large_blocks() {
     assert_eq!(decide(&view, &sized(31), &Pass::default()), "allocate");
     assert_eq!(decide(&view, &sized(0), &Pass::default()), "status QuotaExceeded");
     view.start_grant(&id("b"), &cidrd::AllocateRequest::new("b").pool("lan"));
-    assert_eq!(decide(&view, &sized(31), &Pass::default()), "status QuotaExceeded");
+    assert_eq!(decide(&view, &sized(31), &Pass::default()), "Pending");
     view.end_grant(&id("b"));
     assert_eq!(decide(&view, &sized(31), &Pass::default()), "allocate");
 }
@@ -221,6 +238,7 @@ fn only_a_paused_pool_records_a_conflict_or_a_namespace_that_it_does_not_select(
         (&json!({}), true, refused(Reason::BlockTaken), "adopt in conflict if confirmed"),
         (&closed, false, Pass::default(), "status NamespaceNotSelected"),
         (&closed, true, Pass::default(), "adopt if confirmed"),
+        (&json!({"spec": {"paused": true}}), true, refused(Reason::BlockTaken), "status Conflict"),
     ] {
         assert_eq!(decide(&view(pool, is_paused, &[]), &shown, &pass), expected, "{pool} {is_paused}");
     }

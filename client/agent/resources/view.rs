@@ -94,6 +94,8 @@ pub struct View {
     /// More than one for a claim only if its owner's name is used in several spaces.
     allocations: HashMap<ClaimId, Vec<Arc<Allocation>>>,
     usage: Usage,
+    /// With the grants that are under way.
+    expected_usage: Usage,
     /// The grants that have been asked for and not yet answered.
     under_way: HashMap<ClaimId, Vec<Share>>,
     shown: HashMap<ClaimId, Shown>,
@@ -105,7 +107,7 @@ pub struct View {
 impl View {
     pub fn new(identity: Identity) -> Self {
         let (namespaces, epoch, server_pools, pools, pools_by_place, allocations) = Default::default();
-        let (usage, under_way, shown, claims_by_pool, unrecorded) = Default::default();
+        let (usage, expected_usage, under_way, shown, claims_by_pool, unrecorded) = Default::default();
         Self {
             identity,
             namespaces,
@@ -115,6 +117,7 @@ impl View {
             pools_by_place,
             allocations,
             usage,
+            expected_usage,
             under_way,
             shown,
             claims_by_pool,
@@ -165,7 +168,7 @@ impl View {
     pub fn load(&mut self, epoch: &str, pools: Vec<Pool>, allocations: Vec<Allocation>) {
         self.epoch = epoch.into();
         self.server_pools = pools.into_iter().map(|pool| ((&pool.spec).into(), pool.into())).collect();
-        (self.allocations, self.usage, self.under_way) = Default::default();
+        (self.allocations, self.usage, self.expected_usage, self.under_way) = Default::default();
         let shown = self.shown.iter().flat_map(|(id, shown)| shown.blocks.iter().map(|&block| (block, id.clone())));
         self.unrecorded = shown.collect();
         for held in allocations {
@@ -179,10 +182,16 @@ impl View {
         self.end_grant(&id);
         let mut all = self.allocations.remove(&id).unwrap_or_default();
         for before in all.extract_if(.., |it| it.space == held.space) {
-            shares(&id, &before).for_each(|share| self.usage.remove(&share));
+            for share in shares(&id, &before) {
+                self.usage.remove(&share);
+                self.expected_usage.remove(&share);
+            }
         }
         if exists {
-            shares(&id, held).for_each(|share| self.usage.add(share));
+            for share in shares(&id, held) {
+                self.usage.add(share.clone());
+                self.expected_usage.add(share);
+            }
             all.push(held.clone());
         }
         if !all.is_empty() {
@@ -228,8 +237,9 @@ impl View {
         self.claims_by_pool.get(pool).map(BTreeSet::iter).unwrap_or_default()
     }
 
-    pub(super) fn usage(&self) -> &Usage {
-        &self.usage
+    /// Without the grants that are under way, and with them.
+    pub(super) fn usage(&self) -> [&Usage; 2] {
+        [&self.usage, &self.expected_usage]
     }
 
     /// The blocks that a request would add to a namespace's. Those of pools that are not known are left out.
@@ -255,12 +265,12 @@ impl View {
     pub fn start_grant(&mut self, id: &ClaimId, request: &AllocateRequest) {
         self.end_grant(id);
         let shares = self.shares_of(&id.namespace, request);
-        shares.iter().for_each(|share| self.usage.add(share.clone()));
+        shares.iter().for_each(|share| self.expected_usage.add(share.clone()));
         self.under_way.insert(id.clone(), shares);
     }
 
     pub fn end_grant(&mut self, id: &ClaimId) {
-        self.under_way.remove(id).iter().flatten().for_each(|share| self.usage.remove(share));
+        self.under_way.remove(id).iter().flatten().for_each(|share| self.expected_usage.remove(share));
     }
 }
 

@@ -162,6 +162,11 @@ spec:
                       description: "In an address pool: the gateway that this subnet had then."
                       type: string
                 description: The claim's blocks. Once written, they never change.
+              reserved:
+                type: boolean
+                description: >-
+                  The blocks were reserved for the claim's name, so deleting the claim does not
+                  free them.
               conditions:
                 type: array
                 items:
