@@ -5,9 +5,9 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Context;
 use cidrd::{PoolSpec, program::LogFlags};
 
-use crate::{access::AccessFlags, address::Address, ledger::Retention, replica::EtcdFlags};
+use crate::{access::AccessFlags, address::Address, ledger::Retention, replica::EtcdFlags, router::HttpFlags};
 
-/// The one record of who holds which address block, served over gRPC.
+/// The one record of who holds which address block, served over gRPC, as JSON and as a web page.
 #[derive(Debug, clap::Parser)]
 #[command(version, after_help = "Example:\n  cidrd --data-dir /var/lib/cidrd --pool pods=10.32.0.0/12,fd00:10::/48")]
 pub struct Flags {
@@ -34,6 +34,8 @@ pub struct Flags {
     pub prepare_for_group: Option<u32>,
     #[command(flatten)]
     pub access: AccessFlags,
+    #[command(flatten)]
+    pub http: HttpFlags,
     #[command(flatten)]
     pub etcd: EtcdFlags,
 

@@ -6,14 +6,18 @@ mod backup;
 mod engine;
 mod flags;
 mod grpc;
+mod json;
 mod ledger;
 mod metrics;
 mod monitor;
+mod net;
 mod planted;
 mod replica;
+mod router;
 mod run;
 mod service;
 mod store;
+mod web;
 
 use std::{mem::ManuallyDrop, process::ExitCode};
 

@@ -14,8 +14,9 @@ use crate::{
     access::Access,
     address::Address,
     flags::Flags,
-    grpc::{self, Budget, Listener},
+    grpc,
     monitor::Monitor,
+    net::{Budget, Listener, Routes},
     replica::{Leader, Leadership, first_pools},
     service::Service,
     store::{DataDir, SledStore},
@@ -51,7 +52,9 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     let mut backend = Backend::claim(&flags)?;
 
     let (leadership, budget) = (Leadership::default(), Arc::new(Budget::default()));
-    let routes = grpc::routes(Service::new(access.clone(), leadership.changes()), leadership.changes())?;
+    let service = Service::new(access.clone(), leadership.changes());
+    let grpc = grpc::routes(service.clone(), leadership.changes())?.prepare();
+    let routes = Routes { grpc, http: crate::router::build(&flags.http, &service) };
     cidrd::monitoring::start(flags.metrics_listen, Monitor { roles: leadership.changes(), data_dir }).await?;
     let (stop, mut listeners, mut addresses) = (CancellationToken::new(), JoinSet::new(), Vec::new());
     for address in &flags.listen {

@@ -14,6 +14,7 @@ mod speed;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod web;
 mod whereabouts;
 
 /// What the server's etcd messages need around them.
@@ -24,7 +25,7 @@ mod store {
 use report::Report;
 
 const RUNS: usize = 5;
-const PARTS: [&str; 14] = [
+const PARTS: [&str; 15] = [
     "race",
     "real-nodes",
     "as-shipped",
@@ -37,6 +38,7 @@ const PARTS: [&str; 14] = [
     "whereabouts",
     "million",
     "plan",
+    "web",
     "history",
     "churn",
 ];
@@ -60,6 +62,7 @@ async fn main() {
             "whereabouts" => whereabouts::add(&mut report, !chosen.is_empty()).await,
             "million" => scale::million(&mut report).await,
             "plan" => plan::ten_times(&mut report).await,
+            "web" => web::views(&mut report).await,
             "history" => history::ten_million(&mut report).await,
             _ => scale::churn(&mut report).await,
         }

@@ -18,22 +18,22 @@ const LEVELS: [u32; 8] = [8, 10, 12, 14, 16, 19, 22, 24];
 const FIRST: u32 = 0x0a00_0000;
 
 #[derive(Clone, Copy)]
-struct Size {
+pub struct Size {
     /// The levels above them make 1.285 pools of each.
-    subnets: u32,
+    pub subnets: u32,
     /// Spread evenly over the subnets, and in address order.
-    hosts: u32,
+    pub hosts: u32,
     /// All in one pool beside the tree.
-    pods: u32,
+    pub pods: u32,
     /// All on the top pool.
-    exclusions: u32,
+    pub exclusions: u32,
     /// Owners of one and the same address.
-    sharers: u32,
+    pub sharers: u32,
     /// Released blocks of the pods' pool that are cooling down.
-    cooling: u32,
+    pub cooling: u32,
 }
 
-const SMALL: Size = Size { subnets: 156, hosts: 156, pods: 100, exclusions: 1, sharers: 1, cooling: 1 };
+pub const SMALL: Size = Size { subnets: 156, hosts: 156, pods: 100, exclusions: 1, sharers: 1, cooling: 1 };
 
 /// What grows, and the size at a given number of tenths.
 type Dimension = (&'static str, fn(u32) -> Size);
@@ -113,7 +113,7 @@ const EDITS: [&str; 33] = [
 ];
 
 impl Size {
-    fn plan(self) -> String {
+    pub fn plan(self) -> String {
         let exclusion =
             |at| format!("{}-{}", subnet_address(at % self.subnets, 200), subnet_address(at % self.subnets, 210));
         let exclusions = Vec::from_iter((0..self.exclusions).map(exclusion)).join(", ");
@@ -132,7 +132,7 @@ impl Size {
         file
     }
 
-    fn allocations(self) -> String {
+    pub fn allocations(self) -> String {
         let each = self.hosts.div_ceil(self.subnets);
         let host = |at| format!("host-{at},{}\n", subnet_address(at / each, 2 + at % each));
         let pod = |at| format!("pod-{at},{}\n", Ipv4Addr::from_bits(0x6440_0001 + at));
@@ -148,7 +148,7 @@ fn subnet_address(subnet: u32, host: u32) -> Ipv4Addr {
 }
 
 /// In milliseconds, from the start of `cidrctl` to its end.
-fn time(server: &Server, line: &str) -> f64 {
+pub fn time(server: &Server, line: &str) -> f64 {
     let mut command = words(CIDRCTL, &format!("--server {} --timeout 10m {line}", server.url()));
     command.current_dir(&server.scratch).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
     let (started, output) = (Instant::now(), command.output().unwrap());

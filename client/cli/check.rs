@@ -5,30 +5,25 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use cidrd::{Allocation, AllocationQuery, Block, Filter, Pool, cidr_index::CidrIndex, kubernetes::LEAK_LABEL};
+use cidrd::{
+    AllocationQuery, Filter, Pool,
+    findings::{FULL_AT, Finding, LEAK_PREFIXES, conflicts, expiring, of_pool, outside_pools, suspected_leak},
+    kubernetes::LEAK_LABEL,
+};
 use futures::TryStreamExt;
-use serde::Serialize;
 use serde_json::json;
 
-use crate::{failure::Failure, listing::Listing, output::Format, session::Session, tables, terminal::write};
+use crate::{failure::Failure, listing::Listing, output::Format, session::Session, terminal::write};
 
 #[derive(clap::Args)]
 #[command(after_help = "Looks at every space. Exits with 1 on a finding.\n\nExample:\n  cidrctl check --full-at 80")]
 pub struct Flags {
     /// The percentage from which a pool is nearly full
-    #[arg(long, default_value_t = 90, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
+    #[arg(long, default_value_t = FULL_AT, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
     full_at: u8,
     /// Report the allocations that expire within this time
     #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
     expires_within: Duration,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    kind: &'static str,
-    space: String,
-    subject: String,
-    detail: String,
 }
 
 pub async fn run(session: &Session, flags: Flags) -> Result<(), Failure> {
@@ -70,7 +65,7 @@ async fn report(session: &Session, flags: &Flags, pools: &[Pool], listing: &mut 
     }
 
     let marked: cidrd::Selector = LEAK_LABEL.parse().map_err(|error| Failure::input(format!("{error}")))?;
-    for prefix in ["capi/", "claim/", "cni"] {
+    for prefix in LEAK_PREFIXES {
         let filter = Filter::all_spaces().owner_prefix(prefix).selector(marked.clone());
         let mut leaks = only(&|query| query.filter = filter.clone());
         while let Some(page) = leaks.try_next().await? {
@@ -90,57 +85,4 @@ async fn report(session: &Session, flags: &Flags, pools: &[Pool], listing: &mut 
         }
     }
     pools.iter().flat_map(|pool| of_pool(pool, flags.full_at)).try_for_each(add)
-}
-
-impl Finding {
-    fn of(allocation: &Allocation, kind: &'static str, detail: String) -> Self {
-        Self { kind, space: allocation.space.clone(), subject: allocation.owner.clone(), detail }
-    }
-}
-
-/// Among the allocations of one space.
-fn conflicts(allocations: &[Allocation]) -> Vec<Finding> {
-    let blocks = || {
-        let each =
-            allocations.iter().flat_map(|allocation| allocation.blocks.iter().map(move |block| (allocation, block)));
-        each.filter(|(_, block)| block.conflict)
-    };
-    let index: CidrIndex<_> = blocks().map(|(allocation, block)| (block.cidr, &allocation.owner)).collect();
-    let finding = |(allocation, block): (&Allocation, &Block)| {
-        let other = index.overlapping(block.cidr).find(|(_, owner)| ***owner != allocation.owner);
-        let other = other.map_or("a block outside your scope".into(), |(theirs, owner)| format!("{theirs} of {owner}"));
-        Finding::of(allocation, "conflict", format!("{} overlaps {other}", block.cidr))
-    };
-    blocks().map(finding).collect()
-}
-
-fn outside_pools(allocation: &Allocation) -> impl Iterator<Item = Finding> {
-    let strays =
-        allocation.blocks.iter().filter(|it| it.pool.is_none() && allocation.source(it.cidr.family()).is_none());
-    strays.map(|block| Finding::of(allocation, "outside-pools", format!("{} is in no pool", block.cidr)))
-}
-
-fn suspected_leak(allocation: &Allocation) -> Finding {
-    let (blocks, why) =
-        (cidrd::wire::listed(allocation.cidrs()), allocation.labels.get(LEAK_LABEL).unwrap_or_default());
-    Finding::of(allocation, "suspected-leak", format!("{blocks} seems unused in cluster {why}"))
-}
-
-/// Nothing expires in a paused pool.
-fn expiring(allocation: &Allocation, paused: &HashSet<(&str, &str)>) -> Option<Finding> {
-    let mut pools = allocation.blocks.iter().filter_map(|block| block.pool.as_deref());
-    let expiry = allocation.expiry.filter(|_| !pools.any(|pool| paused.contains(&(&*allocation.space, pool))))?;
-    let detail = format!("{} expires at {}", cidrd::wire::listed(allocation.cidrs()), tables::time(expiry.time));
-    Some(Finding::of(allocation, "expires-soon", detail))
-}
-
-fn of_pool(Pool { spec, usage, .. }: &Pool, full_at: u8) -> Vec<Finding> {
-    let finding = |kind, detail| Finding { kind, space: spec.space.clone(), subject: spec.name.clone(), detail };
-    let paused = spec.paused.then(|| finding("paused", "it makes no grants until `cidrctl pool resume`".into()));
-    let nearly_full = usage.iter().filter_map(|usage| {
-        let share = usage.fullness().filter(|share| share * 100.0 >= f64::from(full_at))?;
-        let left = format!("{} /{} block(s) left", tables::count(&usage.free), usage.prefix_length);
-        Some(finding("nearly-full", format!("{} is {} full, with {left}", usage.family, tables::percent(share))))
-    });
-    paused.into_iter().chain(nearly_full).collect()
 }

@@ -1,9 +1,13 @@
 //! Pools, allocations and events as tables.
 
-use std::{collections::BTreeSet, time::SystemTime};
+use std::collections::BTreeSet;
 
+pub use cidrd::text::{count, differences, percent, time};
 use cidrd::{
-    Allocation, Change, Count, Event, EventKind, Labels, Pool, PoolSpec, Usage, pool_document::setting, wire::string,
+    Allocation, Event, Labels, Pool, PoolSpec, Usage,
+    pool_document::setting,
+    text::{Described, describe, joined},
+    wire::string,
 };
 
 use crate::terminal::table;
@@ -12,26 +16,8 @@ pub fn header(names: &str) -> Vec<String> {
     names.split(' ').map(str::to_owned).collect()
 }
 
-pub fn time(time: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(time).to_string()
-}
-
 pub fn labels(labels: &Labels) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
-}
-
-fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
-}
-
-/// Exact up to a trillion. Past that, only the size of the number matters.
-pub fn count(count: &Count) -> String {
-    if count.to_f64() < 1e12 { count.to_string() } else { format!("{:.1e}", count.to_f64()) }
-}
-
-/// Never 0% or 100% unless it is exactly so.
-pub fn percent(share: f64) -> String {
-    if share > 0.0 && share < 0.01 { "<1%".into() } else { format!("{}%", (share * 100.0).floor()) }
 }
 
 /// The SPACE column is left out when it would only ever say "default", and some others when they are empty.
@@ -140,16 +126,6 @@ pub fn pools(pools: &[Pool]) -> String {
     )
 }
 
-/// How one pool's settings differ from another's.
-pub fn differences(before: &PoolSpec, after: &PoolSpec) -> Vec<String> {
-    let shown = |spec, field| Some(setting(spec, field)).filter(|text| !text.is_empty()).unwrap_or("none".into());
-    let [old, new] = [before, after].map(|spec| spec.parent.as_deref().unwrap_or("none"));
-    let parent = (before.parent != after.parent).then(|| format!("parent: {old} -> {new}"));
-    let fields = before.differences(after).into_iter();
-    let fields = fields.map(|field| format!("{field}: {} -> {}", shown(before, field), shown(after, field)));
-    parent.into_iter().chain(fields).collect()
-}
-
 /// A pool's usage, and the settings that are not the default.
 pub fn pool_in_full(pool: &Pool) -> String {
     let spec = &pool.spec;
@@ -160,55 +136,9 @@ pub fn pool_in_full(pool: &Pool) -> String {
     format!("{}\n{}", pools(std::slice::from_ref(pool)), table(fixed.into_iter().chain(parent).chain(changed)))
 }
 
-/// The blocks, and then whatever else an event changed.
-fn allocation_change(event: &Event, change: &Change<Allocation>) -> String {
-    let (after, before) = (change.subject(), change.replaced());
-    let replaced = before.filter(|before| !before.cidrs().eq(after.cidrs())).map(|it| joined(it.cidrs()) + " -> ");
-    let direction = if event.kind == EventKind::Released { "to" } else { "from" };
-    let other_owner = event.other_owner.as_ref().map(|owner| format!(" {direction} {owner}"));
-    let mut parts = vec![string(replaced) + &joined(after.cidrs()) + &string(other_owner)];
-    let expiry = |allocation: &Allocation| allocation.expiry.map_or("never".into(), |expiry| time(expiry.time));
-    match before {
-        Some(before) => {
-            for blocks in before.blocks.iter().zip(&after.blocks).filter(|(old, new)| old.cidr == new.cidr) {
-                let [old, new] = <[_; 2]>::from(blocks).map(|block| block.pool.as_deref().unwrap_or("none"));
-                parts.extend((old != new).then(|| format!("pool: {old} -> {new}")));
-            }
-            parts.dedup();
-            let keys: BTreeSet<_> = before.labels.iter().chain(after.labels.iter()).map(|(key, _)| key).collect();
-            for key in keys.into_iter().filter(|key| before.labels.get(key) != after.labels.get(key)) {
-                let [old, new] = [before, after].map(|it| it.labels.get(key).unwrap_or("none"));
-                parts.push(format!("label {key}: {old} -> {new}"));
-            }
-            if before.description != after.description {
-                parts.push(format!("description: {:?} -> {:?}", before.description, after.description));
-            }
-            if before.expiry != after.expiry {
-                parts.push(format!("expires: {} -> {}", expiry(before), expiry(after)));
-            }
-        }
-        None if change.after().is_some() && after.expiry.is_some() => parts.push(format!("expires: {}", expiry(after))),
-        None => {}
-    }
-    parts.join("; ")
-}
-
 pub fn event_row(event: &Event) -> (&str, Vec<String>) {
-    let (space, name, change) = match (&event.allocation, &event.pool) {
-        (Some(change), _) => {
-            (&*change.subject().space, change.subject().owner.clone(), allocation_change(event, change))
-        }
-        (None, Some(change)) => {
-            let spec = &change.subject().spec;
-            let what = change
-                .replaced()
-                .map_or_else(|| joined(&spec.ranges), |before| differences(&before.spec, spec).join("; "));
-            (&*spec.space, spec.name.clone(), what)
-        }
-        (None, None) => Default::default(),
-    };
-    let what = event.cause.map_or(event.kind.to_string(), |cause| cause.to_string());
-    (space, vec![event.revision.to_string(), time(event.time), what, name, change, event.caller.clone()])
+    let Described { space, name, what, change } = describe(event);
+    (space, vec![event.revision.to_string(), time(event.time), what, name.into(), change, event.caller.clone()])
 }
 
 /// One line of a stream, whose columns cannot be measured first.

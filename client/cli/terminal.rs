@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
 };
 
+pub use cidrd::text::is_dangerous;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::failure::Failure;
@@ -27,11 +28,6 @@ pub fn escaped(text: &str) -> String {
         return text.to_owned();
     }
     text.chars().map(|c| if is_dangerous(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
-
-/// Control characters, and those that reorder the text around them.
-pub fn is_dangerous(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Columns with two spaces between them. The first row is the header.

@@ -77,6 +77,6 @@ pub use rpc::{
 };
 #[cfg(feature = "program")]
 #[doc(hidden)]
-pub use support::{monitoring, pool_document, program};
+pub use support::{cell, findings, monitoring, pool_document, program, text};
 #[doc(inline)]
 pub use wire::proto;

@@ -22,14 +22,15 @@ use std::{
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::{sync::watch, time::timeout};
 
-use self::{
-    issuers::{BadToken, KeySet, Keys},
-    policy::{Policy, Recognised},
-};
 pub use self::{
+    issuers::{Attempt, Provider},
     policy::Unauthenticated,
     scope::{Denied, Role, Scope},
     tls::{Presented, Tls},
+};
+use self::{
+    issuers::{BadToken, KeySet, Keys},
+    policy::{Policy, Recognised},
 };
 
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
@@ -159,6 +160,18 @@ impl Access {
             _ => Arc::new(Scope::unbounded(peer.name.clone())).into(),
         };
         Ok(Identity { scope, expires, keys, policy })
+    }
+
+    /// Whether there is an access file.
+    pub fn has_callers(&self) -> bool {
+        self.policy.borrow().is_some()
+    }
+
+    /// The issuers that people sign in with, by name.
+    pub fn providers(&self) -> Vec<(String, Provider)> {
+        let policy = self.policy.borrow();
+        let issuers = policy.iter().flat_map(|policy| &policy.issuers);
+        issuers.filter_map(|issuer| Some((issuer.name.clone(), issuer.provider.clone()?))).collect()
     }
 
     /// A caller that another replica has authenticated.

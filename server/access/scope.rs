@@ -59,6 +59,10 @@ impl Scope {
         self.owner_prefix.is_some() || self.cluster.is_some()
     }
 
+    pub fn has_pool_bound(&self) -> bool {
+        self.pools.is_some()
+    }
+
     pub fn has_pool(&self, space: &str, pool: &str) -> bool {
         allows(&self.spaces, space) && allows(&self.pools, pool)
     }

@@ -14,11 +14,11 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
-        client::danger::HandshakeSignatureValid,
+        client::{danger::HandshakeSignatureValid, verify_server_name},
         crypto::aws_lc_rs,
-        pki_types::{CertificateDer, UnixTime},
+        pki_types::{CertificateDer, ServerName, UnixTime},
         server::{
-            WebPkiClientVerifier,
+            ParsedCertificate, WebPkiClientVerifier,
             danger::{ClientCertVerified, ClientCertVerifier},
         },
     },
@@ -54,6 +54,7 @@ impl Presented {
 pub struct Tls {
     acceptor: TlsAcceptor,
     clients: Arc<dyn ClientCertVerifier>,
+    own: Arc<[CertificateDer<'static>]>,
 }
 
 impl Tls {
@@ -69,10 +70,16 @@ impl Tls {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(Arc::new(DeferredVerifier(clients.clone())));
         let mismatch = || format!("{} is not the key of {}", key.display(), certificate.display());
-        let mut config =
-            builder.with_single_cert(read_certificates(certificate)?, read_key(key)?).with_context(mismatch)?;
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Self { acceptor: Arc::new(config).into(), clients })
+        let own = read_certificates(certificate)?;
+        let mut config = builder.with_single_cert(own.clone(), read_key(key)?).with_context(mismatch)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(Self { acceptor: Arc::new(config).into(), clients, own: own.into() })
+    }
+
+    /// Whether the server's certificate is for this host name.
+    pub fn is_for(&self, host: &str) -> bool {
+        let leaf = self.own.first().and_then(|leaf| ParsedCertificate::try_from(leaf).ok());
+        leaf.zip(ServerName::try_from(host).ok()).is_some_and(|(leaf, name)| verify_server_name(&leaf, &name).is_ok())
     }
 
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Presented>)> {

@@ -2,34 +2,25 @@
 
 use std::{
     convert::Infallible,
-    io,
-    sync::Arc,
     task::{Context, Poll},
 };
 
 use futures::{
-    FutureExt, StreamExt, TryStreamExt,
+    FutureExt, StreamExt,
     future::{BoxFuture, ready},
     stream,
 };
 use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::StreamBody;
 use hyper::body::Frame;
 use prost::bytes::Bytes;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt};
-use tokio_util::io::StreamReader;
 use tonic::{Code, Status, body::Body, metadata::GRPC_CONTENT_TYPE, server::NamedService};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use super::{
-    budget::{Account, Hold},
-    connection::ConnectionInfo,
+use crate::{
+    net::{ConnectionInfo, frames},
+    service::{Error, Messages, Reply, Service, most_bytes},
 };
-use crate::service::{Error, Messages, Reply, Service, most_bytes};
-
-const ERROR_DOMAIN: &str = "cidrd.io";
-/// Before each message stand a byte that is 0 unless it is compressed, and four bytes of length.
-const HEADER_BYTES: usize = 5;
 
 #[derive(Clone)]
 pub struct Api(pub Service);
@@ -61,54 +52,24 @@ async fn answer(service: Service, request: Request<Body>) -> Result<Response<Bod
         return Err(Error::without_reason(Code::Unimplemented, "this server takes no compressed requests"));
     }
     let method = head.uri.path().rsplit('/').next().unwrap_or_default();
-    let replies = match service.call(method, peer, &head.headers, requests(body, account, most_bytes(method))).await? {
-        Reply::One(message) => stream::iter([Ok(message)]).boxed(),
-        Reply::Stream(messages) => {
-            let buffer = account.hold(service.stream_buffer_bytes());
-            messages.inspect(move |_| _ = &buffer).boxed()
-        }
-    };
+    let replies =
+        match service.call(method, peer, &head.headers, frames::read(body, account, most_bytes(method))).await? {
+            Reply::One(message) => stream::iter([Ok(message)]).boxed(),
+            Reply::Stream(messages) => {
+                let buffer = account.hold(service.stream_buffer_bytes());
+                messages.inspect(move |_| _ = &buffer).boxed()
+            }
+        };
     let mut response = Response::new(framed(replies));
     response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
     Ok(response)
-}
-
-/// Not tonic's decoder, which makes room for a message before anyone can be charged for it.
-fn requests(body: Body, account: &Arc<Account>, most_bytes: usize) -> Messages {
-    let reader = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-    // A message stays charged until the next one starts, or the requests end.
-    let next = move |(mut reader, account, last): (StreamReader<_, Bytes>, Arc<Account>, Option<Hold>)| async move {
-        if reader.fill_buf().await.map_err(|_| Error::incomplete())?.is_empty() {
-            return Ok(None);
-        }
-        let mut header = [0; HEADER_BYTES];
-        reader.read_exact(&mut header).await.map_err(|_| Error::incomplete())?;
-        let length = match header {
-            [0, length @ ..] => u32::from_be_bytes(length) as usize,
-            _ => return Err(Error::malformed("the message is compressed")),
-        };
-        if length > most_bytes {
-            return Err(Error::too_large(most_bytes, "bytes"));
-        }
-        drop(last);
-        let hold = account.hold(length);
-        if account.is_closed() {
-            return Err(Error::incomplete());
-        }
-        let mut message = vec![0; length];
-        reader.read_exact(&mut message).await.map_err(|_| Error::incomplete())?;
-        Ok(Some((message.into(), (reader, account, Some(hold)))))
-    };
-    stream::try_unfold((reader, account.clone(), None), next).boxed()
 }
 
 /// Not tonic's encoder, which keeps a buffer as large as a stream's largest message for as long as the stream lives.
 fn framed(replies: Messages) -> Body {
     let frames = replies.map(Some).chain(stream::iter([None])).scan(false, |has_ended, reply| {
         let frame = (!*has_ended).then(|| match reply {
-            Some(Ok(message)) => {
-                Frame::data([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into())
-            }
+            Some(Ok(message)) => Frame::data(frames::frame(0, &message)),
             Some(Err(error)) => trailers(Some(error)),
             None => trailers(None),
         });
@@ -129,5 +90,5 @@ fn trailers(error: Option<Error>) -> Frame<Bytes> {
 fn status(Error { code, reason, message, metadata }: Error) -> Status {
     let Some(reason) = reason else { return Status::new(code, message) };
     let metadata: std::collections::HashMap<_, _> = metadata.into_iter().collect();
-    Status::with_error_details(code, message, ErrorDetails::with_error_info(reason, ERROR_DOMAIN, metadata))
+    Status::with_error_details(code, message, ErrorDetails::with_error_info(reason, Error::DOMAIN, metadata))
 }

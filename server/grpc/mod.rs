@@ -1,19 +1,12 @@
-//! The gRPC transport: sockets, framing, health and reflection. It has no rules and no authorization.
+//! The gRPC transport: the API, health and reflection. It has no rules and no authorization.
 
 mod api;
-mod authority;
-mod budget;
-mod connection;
-mod connection_limit;
 mod health;
-mod listen;
-mod metered;
 
 use cidrd::proto::DESCRIPTORS;
 use tonic::service::Routes;
 use tonic_health::pb::health_server::HealthServer;
 
-pub use self::{budget::Budget, listen::Listener};
 use crate::{replica::RoleChanges, service::Service};
 
 /// For health and reflection, which anyone may call. Their requests are a name.

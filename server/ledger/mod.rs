@@ -33,7 +33,7 @@ use cidrd::{Allocation, Cidr, Event, EventKind, Pool, Revision};
 use self::{log::ReleasedOwners, space::Space, transaction::Checkpoint};
 pub use self::{
     log::{Log, Retention, allocation_weight, pool_weight, weight as event_weight},
-    queries::{Growth, MOST_DAYS, Period, Place, PoolPage, PoolQuery},
+    queries::{Cell, CellState, Growth, MOST_DAYS, Period, Place, PoolPage, PoolQuery, TreeQuery},
     refusal::Refusal,
     snapshot::{Backup, OwnerKey, Snapshot},
     transaction::Mode,

@@ -6,6 +6,7 @@ use cidrd::{
     Reason,
     wire::{FieldError, listed, string},
 };
+use http::StatusCode;
 use tonic::Code;
 
 use crate::{
@@ -16,7 +17,7 @@ use crate::{
     store::StoreError,
 };
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Error {
     pub code: Code,
     /// A [`Reason`], or one that only a newer leader knows. `None` if the call never became a request.
@@ -26,6 +27,9 @@ pub struct Error {
 }
 
 impl Error {
+    /// Of the `ErrorInfo` that carries the reason.
+    pub const DOMAIN: &str = "cidrd.io";
+
     pub fn new(code: Code, reason: Reason, message: impl ToString, metadata: Vec<(&str, String)>) -> Self {
         let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
         Self { reason: Some(reason.to_string()), metadata, ..Self::without_reason(code, message) }
@@ -62,6 +66,29 @@ impl Error {
         self.message = format!("operation {index}: {}", self.message);
         self.metadata.push(("operation".into(), index.to_string()));
         self
+    }
+
+    pub fn is(&self, reason: Reason) -> bool {
+        self.reason.as_deref() == Some(reason.as_str())
+    }
+
+    /// As the Connect protocol has them: the code's name, and its HTTP status.
+    pub fn for_http(&self) -> (&'static str, StatusCode) {
+        match self.code {
+            Code::InvalidArgument => ("invalid_argument", StatusCode::BAD_REQUEST),
+            Code::FailedPrecondition => ("failed_precondition", StatusCode::BAD_REQUEST),
+            Code::OutOfRange => ("out_of_range", StatusCode::BAD_REQUEST),
+            Code::Unauthenticated => ("unauthenticated", StatusCode::UNAUTHORIZED),
+            Code::PermissionDenied => ("permission_denied", StatusCode::FORBIDDEN),
+            Code::NotFound => ("not_found", StatusCode::NOT_FOUND),
+            Code::AlreadyExists => ("already_exists", StatusCode::CONFLICT),
+            Code::Aborted => ("aborted", StatusCode::CONFLICT),
+            Code::ResourceExhausted => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
+            Code::Unimplemented => ("unimplemented", StatusCode::NOT_IMPLEMENTED),
+            Code::Unavailable => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+            Code::DeadlineExceeded => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),
+            _ => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
+        }
     }
 
     pub fn not_serving(why: &str) -> Self {

@@ -1,8 +1,9 @@
 //! ListForecasts.
 
-use std::{collections::HashMap, mem::take};
+use std::{collections::HashMap, mem::take, ops::Range, time::SystemTime};
 
-use cidrd::{Pool, proto, wire::Encode};
+use cidrd::{Forecast, Pool, Revision, Usage, proto, wire::Encode};
+use tokio::sync::OwnedMutexGuard;
 
 use super::{
     context::Context,
@@ -12,6 +13,7 @@ use super::{
     load::LargeReply,
     paging::{Pager, Position},
     query::parse_filter,
+    trends::Trends,
 };
 use crate::{
     ledger::{MOST_DAYS, Period, Refusal},
@@ -37,55 +39,82 @@ pub async fn list(
     let named = filter.space.clone().zip(filter.pool.clone());
     named.iter().try_for_each(|(space, pool)| context.scope.check_pool(space, pool))?;
 
-    // Whoever has the lock has seen no later revision than the one that is read next.
-    let mut trends = context.shared.trends.clone().lock_owned().await;
-    let ((log, now), epoch) = context
-        .run(move |ledger, _, now| {
-            named.iter().try_for_each(|(space, pool)| ledger.get_pool(space, pool).map(drop))?;
-            Ok((ledger.log().clone(), now))
-        })
-        .await?;
-    let revision = pager.revision.get_or_insert_with(|| log.revision().clone()).clone();
-    log.check_epoch(&revision)?;
-    let reply = proto::ListForecastsResponse { revision: revision.number(), epoch, ..Default::default() };
-    context.reserve(LargeReply::PAGE).await?;
-    let (views, wanted) = (context.engine.history(), revision.clone());
-    let read = move |_: &_| {
-        let has_all = trends.catch_up(&latest(&views, log.revision())?, &wanted, log.revision(), now)?;
-        Ok::<_, Error>((trends, has_all, latest(&views, log.revision())?))
+    let (forecaster, revision) = Forecaster::caught_up(&mut context, pager.revision.clone(), named).await?;
+    pager.revision = Some(revision.clone());
+    let (number, epoch) = (revision.number(), revision.epoch().to_owned());
+    let reply = proto::ListForecastsResponse { revision: number, epoch, ..Default::default() };
+    let Some(forecaster) = forecaster else {
+        let next_page_token = pager.token(&revision, pager.start.clone());
+        return Ok(proto::ListForecastsResponse { next_page_token, ..reply });
     };
-    let (trends, has_all, view) = context.off_thread(read).await??;
-    if !has_all {
-        return Ok(proto::ListForecastsResponse {
-            next_page_token: pager.token(&revision, pager.start.clone()),
-            ..reply
-        });
-    }
 
     let (page, _) = pool_page(&context, &pager, filter.into()).await?;
     let next = page.end.map(|key| pager.token(&revision, Position { key, ..Position::default() }));
-    let forecast = move |_: &_| {
-        let gap = |gap: &Gap| record::time(gap.start_unix_nanos)..record::time(gap.end_unix_nanos);
-        let (gaps, trimmed) = (Vec::from_iter(view.gaps().iter().map(gap)), trimmed_until(&view, &page.pools));
-        let mut forecasts = Vec::new();
-        for pool in &page.pools {
-            let trimmed = trimmed.get(&(&*pool.spec.space, &*pool.spec.name)).copied().unwrap_or_default();
-            let period = Period { now, days, since: record::time(trimmed.max(view.since_unix_nanos())), gaps: &gaps };
-            forecasts.extend(pool.usage.iter().map(|usage| trends.growth.forecast(pool, usage, &period).encode()));
-        }
-        forecasts
-    };
+    let forecast =
+        move |_: &_| forecaster.forecasts(&Vec::from_iter(&page.pools), days).iter().map(Encode::encode).collect();
     let forecasts = context.off_thread(forecast).await?;
     Ok(proto::ListForecastsResponse { forecasts, next_page_token: next.unwrap_or_default(), ..reply })
 }
 
-/// By space and name, the time of the latest event that history has lost about each of these pools, which are in order.
-fn trimmed_until<'a>(view: &'a View, pools: &[Pool]) -> HashMap<(&'a str, &'a str), u64> {
-    let [first, last] = [pools.first(), pools.last()].map(|pool| pool.map(|it| (&*it.spec.space, &*it.spec.name)));
-    let mut until = HashMap::<_, u64>::new();
-    for (space, pool, nanos) in view.trimmed_times().filter(|it| (first..=last).contains(&Some((it.0, it.1)))) {
-        let latest = until.entry((space, pool)).or_default();
-        *latest = nanos.max(*latest);
+/// The pools' growth, with all of history read.
+pub struct Forecaster {
+    trends: OwnedMutexGuard<Trends>,
+    view: View,
+    now: SystemTime,
+    gaps: Vec<Range<SystemTime>>,
+}
+
+impl Forecaster {
+    /// Reads history on towards `wanted`, or else the present, which it returns. It gives `None` if more is left than one
+    /// call reads. The pool in `named` must exist. It also reserves the memory for a page.
+    pub async fn caught_up(
+        context: &mut Context,
+        wanted: Option<Revision>,
+        named: Option<(String, String)>,
+    ) -> Result<(Option<Self>, Revision), Error> {
+        // Whoever has the lock has seen no later revision than the one that is read next.
+        let mut trends = context.shared.trends.clone().lock_owned().await;
+        let ((log, now), _) = context
+            .run(move |ledger, _, now| {
+                named.iter().try_for_each(|(space, pool)| ledger.get_pool(space, pool).map(drop))?;
+                Ok((ledger.log().clone(), now))
+            })
+            .await?;
+        let revision = wanted.unwrap_or_else(|| log.revision().clone());
+        log.check_epoch(&revision)?;
+        context.reserve(LargeReply::PAGE).await?;
+        let views = context.engine.history();
+        let read = move |_: &_| {
+            let has_all = trends.catch_up(&latest(&views, log.revision())?, &revision, log.revision(), now)?;
+            let view = latest(&views, log.revision())?;
+            let gap = |gap: &Gap| record::time(gap.start_unix_nanos)..record::time(gap.end_unix_nanos);
+            let gaps = view.gaps().iter().map(gap).collect();
+            Ok((has_all.then_some(Self { trends, view, now, gaps }), revision))
+        };
+        context.off_thread(read).await?
     }
-    until
+
+    /// One for each family of each pool.
+    pub fn forecasts(&self, pools: &[&Pool], days: u32) -> Vec<Forecast> {
+        let each = pools.iter().zip(self.periods(pools, days));
+        let usages = each.flat_map(|(pool, period)| pool.usage.iter().map(move |usage| (pool, usage, period.clone())));
+        usages.map(|(pool, usage, period)| self.trends.growth.forecast(pool, usage, &period)).collect()
+    }
+
+    pub fn past_use<'a>(&self, pool: &'a Pool) -> Vec<(&'a Usage, Vec<f64>)> {
+        let period = &self.periods(&[pool], MOST_DAYS)[0];
+        pool.usage.iter().map(|usage| (usage, self.trends.growth.past_use(pool, usage, period))).collect()
+    }
+
+    /// Each starts after the latest event that history has lost about its pool.
+    fn periods(&self, pools: &[&Pool], days: u32) -> Vec<Period<'_>> {
+        let keys = pools.iter().map(|pool| (&*pool.spec.space, &*pool.spec.name));
+        let mut since: HashMap<_, _> = keys.clone().map(|key| (key, self.view.since_unix_nanos())).collect();
+        for (space, pool, nanos) in
+            self.view.trimmed_times().filter(|&(.., nanos)| nanos > self.view.since_unix_nanos())
+        {
+            since.entry((space, pool)).and_modify(|latest| *latest = nanos.max(*latest));
+        }
+        keys.map(|key| Period { now: self.now, days, since: record::time(since[&key]), gaps: &self.gaps }).collect()
+    }
 }

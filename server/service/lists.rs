@@ -63,6 +63,10 @@ pub async fn allocations(
     let query = AllocationQuery::try_from(request)?;
     check_filter(&context.scope, &query.filter)?;
     limits::labels(&labels)?;
+    let mut by_place = AllocationQuery::from(Filter::all_spaces()).order(query.order);
+    let Filter { space, pool, address, .. } = query.filter.clone();
+    (by_place.filter.space, by_place.filter.pool, by_place.filter.address) = (space, pool, address);
+    let passes_most = query == by_place && labels.is_empty() && context.scope.is_unbounded();
     let is_labelled = move |found: &Allocation| labels.iter().all(|(key, value)| found.labels.get(key) == Some(value));
     context.reserve(LargeReply::PAGE).await?;
     let filter = query.filter.clone();
@@ -70,7 +74,9 @@ pub async fn allocations(
 
     let proto::LookupResponse { allocations, next_page_token, revision, epoch, .. } = if query.order == Order::Address {
         let start = pager.start.block.map(|block| Place { block, owner: given(&pager.start.key.1) });
-        let (mut stretch, _) = context.run(move |ledger, _, _| Ok(ledger.stretch(&filter, start))).await?;
+        // Where nearly every block passes, a few pages' worth fill a page.
+        let most = if passes_most { (4 * pager.size).max(128) } else { usize::MAX };
+        let (mut stretch, _) = context.run(move |ledger, _, _| Ok(ledger.stretch(&filter, start, most))).await?;
         let page = move |scope: &Scope| {
             let revision = pager.revision.clone().unwrap_or_else(|| stretch.snapshot.log.revision().clone());
             let end = stretch.end.map(|block| Position::at(block, ""));

@@ -23,6 +23,9 @@ const MESSAGE_ENTRIES: usize = 262_144;
 /// A message of up to this size has too few entries to be worth counting.
 const SMALL_BYTES: usize = 16 << 10;
 
+pub static API: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(cidrd::proto::DESCRIPTORS).expect("the build compiled these"));
+
 pub type Messages = BoxStream<'static, Result<Bytes, Error>>;
 
 pub enum Reply {
@@ -36,10 +39,8 @@ pub fn most_bytes(method: &str) -> usize {
 }
 
 pub fn decode<M: Name + Default>(bytes: Bytes) -> Result<M, Error> {
-    static API: LazyLock<Option<DescriptorPool>> =
-        LazyLock::new(|| DescriptorPool::decode(cidrd::proto::DESCRIPTORS).ok());
     if bytes.len() > SMALL_BYTES
-        && let Some(descriptor) = API.as_ref().and_then(|api| api.get_message_by_name(&M::full_name()))
+        && let Some(descriptor) = API.get_message_by_name(&M::full_name())
     {
         let mut counts = Counts { most: MESSAGE_ENTRIES * bytes.len().div_ceil(MESSAGE_BYTES), ..Counts::default() };
         counts.add(&descriptor, &bytes);

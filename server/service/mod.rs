@@ -22,8 +22,11 @@ mod paging;
 mod past_holders;
 mod pool_requests;
 mod query;
+mod search;
 mod transact;
+mod tree;
 mod trends;
+mod versions;
 mod watch;
 
 use std::{future::pending, sync::Arc, time::Instant};
@@ -42,7 +45,7 @@ use self::{
 };
 pub use self::{
     error::Error,
-    message::{Messages, Reply, most_bytes},
+    message::{API, Messages, Reply, most_bytes},
 };
 use crate::{
     access::{Access, Identity, Peer},
@@ -149,6 +152,10 @@ impl Service {
             }
         };
         Ok(Reply::Stream(cut_off(messages, is_outdated.boxed())))
+    }
+
+    pub fn access(&self) -> &Access {
+        &self.shared.access
     }
 
     /// What the server holds for each open stream, beyond the stream's own messages.

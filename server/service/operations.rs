@@ -11,7 +11,7 @@ use super::{
     error::Error,
     forecast, free, get, history, hosts, lists, lookup,
     message::{Messages, Reply, decode},
-    transact, watch,
+    search, transact, tree, versions, watch,
 };
 use crate::access::Role::{self, Admin, Allocator, Reader};
 
@@ -44,6 +44,11 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
         row("ListAwaitedNodes", Reader, unary(hosts::list_awaited)),
         row("ReportHost", Allocator, unary(hosts::report_host)),
         row("ReportNodes", Allocator, unary(hosts::report_nodes)),
+        row("ListSpaces", Reader, unary(tree::spaces)),
+        row("GetTree", Reader, unary(tree::get)),
+        row("GetMap", Reader, unary(tree::map)),
+        row("Search", Reader, unary(search::find)),
+        row("ListVersions", Reader, unary(versions::list)),
     ]
 });
 

@@ -39,12 +39,13 @@ type Reach = [&'static str; 5];
 const POOL: Reach = ["abcd", "acd", "abd", "abcd", "ad"];
 const OWNER: Reach = ["abcd", "acd", "abd", "abc", "ac"];
 const POOL_AND_OWNER: Reach = ["abcd", "acd", "abd", "abc", "a"];
+const SPACE: Reach = ["abcd", "acd", "abcd", "abcd", "acd"];
 const STORE: Reach = ["abcd", "", "", "", ""];
 
 /// `hosts.rs` has the role host.
 const NOTHING: Reach = [""; 5];
 
-const ROWS: [(&str, &str, Reach); 24] = [
+const ROWS: [(&str, &str, Reach); 29] = [
     ("CreatePool", "admin", POOL),
     ("GetPool", "reader", POOL),
     ("ListPools", "reader", POOL),
@@ -69,7 +70,41 @@ const ROWS: [(&str, &str, Reach); 24] = [
     ("ListAwaitedNodes", "reader", POOL),
     ("ReportHost", "allocator", NOTHING),
     ("ReportNodes", "allocator", STORE),
+    ("ListSpaces", "reader", SPACE),
+    ("GetTree", "reader", POOL),
+    ("GetMap", "reader", POOL_AND_OWNER),
+    ("Search", "reader", OWNER),
+    ("ListVersions", "reader", OWNER),
 ];
+
+/// Likewise for the calls of the web page, which the handwritten client does not have.
+async fn view_shows(server: &Server, token: &str, rpc: &str, target: &Target) -> Option<Result<bool, tonic::Status>> {
+    fn by<T>(token: &str, message: T) -> tonic::Request<T> {
+        let mut request = tonic::Request::new(message);
+        request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
+        request
+    }
+    let [space, pool, owner, window] = [target.space, target.pool, target.owner, target.block].map(String::from);
+    let (mut raw, has_owner) =
+        (server.raw(), |reply: &dyn std::fmt::Debug| format!("{reply:?}").contains(target.owner));
+    Some(match rpc {
+        "ListSpaces" => {
+            raw.list_spaces(by(token, Default::default())).await.map(|it| it.get_ref().spaces.contains(&space))
+        }
+        "GetTree" => {
+            let tree = raw.get_tree(by(token, proto::GetTreeRequest { space, ..Default::default() })).await;
+            tree.map(|it| it.get_ref().rows.iter().flat_map(|row| &row.pool).any(|it| it.name == pool))
+        }
+        "GetMap" => raw.get_map(by(token, proto::GetMapRequest { space, pool, window })).await.map(|it| has_owner(&it)),
+        "Search" => {
+            raw.search(by(token, proto::SearchRequest { space, ..Default::default() })).await.map(|it| has_owner(&it))
+        }
+        "ListVersions" => {
+            raw.list_versions(by(token, proto::ListVersionsRequest { space, owner })).await.map(|it| has_owner(&it))
+        }
+        _ => return None,
+    })
+}
 
 /// Whether the call acts on the target, or shows it.
 async fn reaches(client: &Client, rpc: &str, &Target { space, pool, owner, block }: &Target) -> Result<bool, Error> {
@@ -152,9 +187,14 @@ async fn every_rpc_keeps_to_every_role_and_scope() {
     let server = server_for(declared, &files).await;
 
     for (rpc, needed, reach) in ROWS {
-        for stranger in [server.client(), server.client_with("a-token-of-nobody")] {
+        let of_view = view_shows(&server, "a-token-of-nobody", rpc, &TARGETS[0]).await;
+        assert!(
+            of_view.iter().all(|it| it.as_ref().is_err_and(|status| status.code() == tonic::Code::Unauthenticated))
+        );
+        for stranger in [server.client(), server.client_with("a-token-of-nobody")].iter().filter(|_| of_view.is_none())
+        {
             assert_eq!(
-                reaches(&stranger, rpc, &TARGETS[0]).await.unwrap_err().reason(),
+                reaches(stranger, rpc, &TARGETS[0]).await.unwrap_err().reason(),
                 Reason::Unauthenticated,
                 "{rpc}"
             );
@@ -163,6 +203,14 @@ async fn every_rpc_keeps_to_every_role_and_scope() {
             let (client, mut reached) =
                 (server.client_with(&token(&name((role, scope)))).validate_only(true), String::new());
             for (target, letter) in TARGETS.iter().zip('a'..) {
+                if let Some(shown) = view_shows(&server, &token(&name((role, scope))), rpc, target).await {
+                    assert!(
+                        shown.as_ref().err().is_none_or(|it| it.code() == tonic::Code::PermissionDenied),
+                        "{shown:?}"
+                    );
+                    reached.extend(shown.is_ok_and(|is_shown| is_shown).then_some(letter));
+                    continue;
+                }
                 match reaches(&client, rpc, target).await {
                     Ok(is_reached) => reached.extend(is_reached.then_some(letter)),
                     Err(error) => assert_eq!(error.reason(), Reason::PermissionDenied, "{rpc}: {error}"),

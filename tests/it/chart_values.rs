@@ -21,7 +21,7 @@ fn settings(schema: &Value, path: &str) -> Vec<(String, Value)> {
     let kind = schema["$ref"].as_str().or(schema["type"].as_str()).unwrap_or_default();
     let setting = match (kind.trim_start_matches("#/definitions/"), path) {
         (_, ".backup.every" | ".agent.reclaimAfter") => json!("7m"),
-        (_, ".agent.enabled" | ".server.enabled") => json!(false),
+        (_, ".agent.enabled" | ".server.enabled" | ".web.enabled") => json!(false),
         (_, ".agent.server") => json!("https://other"),
         (_, ".agent.controllers") => json!(["pods", "nodes"]),
         (_, ".cni.certManagerIssuer") => json!("Issuer/other"),

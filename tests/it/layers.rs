@@ -13,7 +13,10 @@ type Name = Vec<String>;
 
 /// Each crate's root, and its folders from the top down. Those on one level may import each other, but not in a circle.
 const CRATES: [(&str, &[&str]); 5] = [
-    ("server/main.rs", &["grpc", "service", "access replica", "engine", "store backup", "ledger"]),
+    (
+        "server/main.rs",
+        &["router", "grpc json web", "net", "service", "access replica", "engine", "store backup", "ledger"],
+    ),
     ("client/sdk/lib.rs", &["support rpc", "wire", "model"]),
     ("client/agent/main.rs", &["nodes pods claims advertise whereabouts", "cluster_api", "resources host", "kube"]),
     ("client/cli/main.rs", &[]),

@@ -166,3 +166,11 @@ async fn unread_watches_through_a_follower_hold_no_other_call_up() {
     client.without_retries().allocate(AllocateRequest::new("web").pool("pods")).await.unwrap();
     assert_mentions(follower.ctl("export").ok(), &["\"web\"", "sha256"]);
 }
+
+#[tokio::test]
+#[ignore = "needs etcd, curl and buf; run tests/run"]
+async fn json_and_the_web_page_work_through_a_follower() {
+    let etcd = Etcd::start("");
+    let _leader = replica(&etcd, "--pool pods=10.32.0.0/24").await;
+    crate::json::serves_connect(&replica(&etcd, "").await, &Server::start("").await);
+}

@@ -248,7 +248,7 @@ impl Subject<'_> {
 }
 
 fn manager_of(pool: &PoolSpec) -> String {
-    let of_file = || pool.labels.get("cidrd.io/plan").map(|name| format!("plan/{name}"));
+    let of_file = || pool.labels.get(cidrd::kubernetes::PLAN_LABEL).map(|name| format!("plan/{name}"));
     pool.management.as_ref().map(|it| it.manager.clone()).or_else(of_file).unwrap_or("cidrctl".into())
 }
 

@@ -5,7 +5,7 @@ use std::{fs, path::Path, time::UNIX_EPOCH};
 use cidrd::{Allocation, DEFAULT_SPACE, Labels, Pool, wire::excerpt};
 use sha2::{Digest, Sha256};
 
-pub const LABEL: &str = "cidrd.io/plan";
+pub const LABEL: &str = cidrd::kubernetes::PLAN_LABEL;
 
 /// The label's values that mean this file.
 pub struct Marks {

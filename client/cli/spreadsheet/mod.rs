@@ -1,6 +1,5 @@
 //! Tables in files: CSV in both directions, and workbooks to read. What a row means is up to the caller.
 
-mod cell;
 mod columns;
 pub mod mask;
 mod row;
@@ -8,6 +7,8 @@ mod sheet;
 mod text;
 mod workbook;
 mod write;
+
+use cidrd::cell;
 
 pub use self::{
     columns::{Header, Layout, Problem, Reading, Record},

@@ -22,6 +22,8 @@ pub const WHEREABOUTS_HOST: &str = "whereabouts";
 pub const WHEREABOUTS_STAGE_LABEL: &str = "cidrd.io/whereabouts";
 /// The one stage in which such a pool may grant.
 pub const WHEREABOUTS_MOVED: &str = "moved";
+/// Names the file of `cidrctl apply` that made a pool or a reservation.
+pub const PLAN_LABEL: &str = "cidrd.io/plan";
 const USER_KEY_END: &str = "/used-by";
 
 /// What an owner's name says about it.

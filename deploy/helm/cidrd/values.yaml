@@ -37,6 +37,12 @@ server:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
+# The web page and JSON, on the server's port.
+web:
+  enabled: true
+  # The names of proxies in front of it.
+  hosts: []
+
 agent:
   # Off only while a backup is imported.
   enabled: true

@@ -4,6 +4,7 @@
 
 mod key_set;
 mod keys;
+mod sign_in;
 mod source;
 
 use std::{
@@ -18,8 +19,16 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use self::source::{HttpCredentials, https_url};
-pub use self::{key_set::KeySet, keys::Keys, source::Source};
+pub use self::{
+    key_set::KeySet,
+    keys::Keys,
+    sign_in::{Attempt, Provider},
+    source::Source,
+};
+use self::{
+    sign_in::DeclaredSignIn,
+    source::{HttpCredentials, https_url},
+};
 use crate::ledger::limits;
 
 /// How far the issuer's clock may be from the server's.
@@ -39,6 +48,7 @@ pub struct DeclaredIssuer {
     ca_file: Option<PathBuf>,
     token_file: Option<PathBuf>,
     subject_claim: Option<String>,
+    sign_in: Option<DeclaredSignIn>,
 }
 
 pub struct Issuer {
@@ -48,6 +58,8 @@ pub struct Issuer {
     url: Option<String>,
     subject_claim: String,
     pub keys: Arc<Keys>,
+    /// If people sign in to the web page through it.
+    pub provider: Option<Provider>,
 }
 
 /// Why an issuer does not vouch for a token.
@@ -84,17 +96,20 @@ pub struct Verified {
 
 impl DeclaredIssuer {
     pub const FORM: &str = "each of `issuers` has name, audience, and url, keys_url, keys_file or own_cluster, and \
-                            optionally ca_file, token_file and subject_claim";
+                            optionally ca_file, token_file, subject_claim and sign_in (with scopes and client_secret_file)";
 
     /// Paths start at `folder`. `keys_for` gives the keys of a name and a source.
     pub fn checked(self, folder: &Path, keys_for: impl Fn(&str, Source) -> Arc<Keys>) -> anyhow::Result<Issuer> {
-        let Self { name, audience, url, keys_url, keys_file, own_cluster, ca_file, token_file, subject_claim } = self;
+        let Self { name, audience, url, keys_url, keys_file, own_cluster, ca_file, token_file, subject_claim, sign_in } =
+            self;
         limits::name("its name", &name)?;
         ensure!(!audience.trim().is_empty(), "its audience is empty");
         let credentials = HttpCredentials {
             ca_file: ca_file.map(|path| folder.join(path)),
             token_file: token_file.map(|path| folder.join(path)),
         };
+        let provider = |declared: DeclaredSignIn| declared.checked(folder, &audience, url.as_deref(), &credentials);
+        let provider = sign_in.map(provider).transpose()?;
         let has_credentials = credentials != HttpCredentials::default();
         let source = match (keys_url, keys_file, own_cluster, &url) {
             (Some(keys), None, false, _) => Source::Url(https_url(&keys).context("its keys_url")?, credentials),
@@ -110,7 +125,7 @@ impl DeclaredIssuer {
         };
         source.check()?;
         let (keys, subject_claim) = (keys_for(&name, source), subject_claim.unwrap_or_else(|| "sub".into()));
-        Ok(Issuer { name, audience, url, subject_claim, keys })
+        Ok(Issuer { name, audience, url, subject_claim, keys, provider })
     }
 }
 

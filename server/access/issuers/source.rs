@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use cidrd::pem::{read_certificates, read_text};
-use reqwest::{Certificate, Client, Url};
+use reqwest::{Certificate, Client, Response, Url};
 use serde::Deserialize;
 
 use super::key_set::KeySet;
@@ -92,24 +92,33 @@ fn own_cluster() -> anyhow::Result<(Url, HttpCredentials)> {
     Ok((url, HttpCredentials { ca_file: file("ca.crt"), token_file: file("token") }))
 }
 
-async fn discover(issuer: &str, credentials: &HttpCredentials) -> anyhow::Result<String> {
-    #[derive(Deserialize)]
-    struct Configuration {
-        issuer: String,
-        jwks_uri: String,
-    }
+/// What an OpenID provider says of itself.
+#[derive(Deserialize)]
+pub struct Configuration {
+    issuer: String,
+    jwks_uri: String,
+    pub authorization_endpoint: Option<String>,
+    pub token_endpoint: Option<String>,
+}
+
+pub async fn configuration(issuer: &str, credentials: &HttpCredentials) -> anyhow::Result<Configuration> {
     let url = https_url(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/')))?;
     let text = credentials.get(&url, is_loopback(&url)).await?;
     let found: Configuration =
         serde_json::from_str(&text).with_context(|| format!("{url} is no OpenID configuration"))?;
     ensure!(found.issuer == issuer, "the provider calls itself {:?}; write exactly that as its url", found.issuer);
+    Ok(found)
+}
+
+async fn discover(issuer: &str, credentials: &HttpCredentials) -> anyhow::Result<String> {
+    let (url, found) = (https_url(issuer)?, configuration(issuer, credentials).await?);
     let keys = https_url(&found.jwks_uri).context("cannot use its jwks_uri")?;
     // The token is for the issuer alone.
     let token_file = credentials.token_file.clone().filter(|_| keys.origin() == url.origin());
     HttpCredentials { token_file, ..credentials.clone() }.get(&keys, is_loopback(&keys)).await
 }
 
-fn is_loopback(url: &Url) -> bool {
+pub fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     host.trim_matches(['[', ']']).parse::<IpAddr>().map_or(host == "localhost", |address| address.is_loopback())
 }
@@ -121,6 +130,14 @@ impl HttpCredentials {
 
     /// Reads its files anew, since they rotate. `is_direct` skips `HTTPS_PROXY`.
     async fn get(&self, url: &Url, is_direct: bool) -> anyhow::Result<String> {
+        let mut request = self.client(is_direct)?.get(url.clone());
+        if let Some(token) = self.token()? {
+            request = request.bearer_auth(token);
+        }
+        read_body(request.send().await?.error_for_status()?).await
+    }
+
+    pub fn client(&self, is_direct: bool) -> anyhow::Result<Client> {
         let mut client = Client::builder().https_only(true).timeout(TIMEOUT);
         if is_direct {
             client = client.no_proxy();
@@ -130,15 +147,15 @@ impl HttpCredentials {
                 read_certificates(path)?.iter().map(|it| Certificate::from_der(it)).collect();
             client = client.tls_certs_only(roots?);
         }
-        let mut request = client.build()?.get(url.clone());
-        if let Some(token) = self.token()? {
-            request = request.bearer_auth(token);
-        }
-        let (mut reply, mut body) = (request.send().await?.error_for_status()?, Vec::new());
-        while let Some(chunk) = reply.chunk().await? {
-            body.extend(chunk);
-            ensure!(body.len() <= REPLY_BYTES, "the reply of {url} has more than {REPLY_BYTES} bytes");
-        }
-        Ok(String::from_utf8_lossy(&body).into_owned())
+        Ok(client.build()?)
     }
+}
+
+pub async fn read_body(mut reply: Response) -> anyhow::Result<String> {
+    let mut body = Vec::new();
+    while let Some(chunk) = reply.chunk().await? {
+        body.extend(chunk);
+        ensure!(body.len() <= REPLY_BYTES, "the reply of {} has more than {REPLY_BYTES} bytes", reply.url());
+    }
+    Ok(String::from_utf8_lossy(&body).into_owned())
 }

@@ -55,7 +55,8 @@ impl Ledger {
     }
 
     /// For a list by address: the next blocks after `start` that may pass `filter`, which names one space.
-    pub fn stretch(&self, filter: &Filter, start: Option<Place>) -> Stretch {
+    /// A small page can ask for fewer than usual, with `most`.
+    pub fn stretch(&self, filter: &Filter, start: Option<Place>, most: usize) -> Stretch {
         let name = filter.space.as_deref().unwrap_or_default();
         let mut snapshot = self.snapshot(Some(name));
         snapshot.narrow(name, Vec::new());
@@ -64,7 +65,7 @@ impl Ledger {
         for (block, owner) in
             found.flat_map(|space| blocks(space, filter.pool.as_deref(), filter.address, start.as_ref()))
         {
-            end = taken.last().map(|last| last.0).filter(|&last| taken.len() >= MOST_BLOCKS && last != block);
+            end = taken.last().map(|last| last.0).filter(|&last| taken.len() >= most.min(MOST_BLOCKS) && last != block);
             if end.is_some() {
                 break;
             }

@@ -141,7 +141,7 @@ fn holes(free: &FreeSpace, part: Cidr, length: Option<u8>) -> impl Iterator<Item
 }
 
 /// Every block of this length in `whole`.
-fn split(whole: Cidr, length: u8) -> impl Iterator<Item = Cidr> {
+pub(super) fn split(whole: Cidr, length: u8) -> impl Iterator<Item = Cidr> {
     let block_at = move |start| Cidr::from_bits(whole.family(), start, length);
     let next = move |block: &Cidr| (block.last_bits() < whole.last_bits()).then(|| block_at(block.last_bits() + 1));
     iter::successors(Some(block_at(whole.first_bits())), next)

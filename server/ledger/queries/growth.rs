@@ -56,6 +56,7 @@ struct Record {
 }
 
 /// The time that a forecast may draw on.
+#[derive(Clone)]
 pub struct Period<'a> {
     pub now: SystemTime,
     pub days: u32,
@@ -136,6 +137,27 @@ impl Growth {
         for (pool, family, addresses) in steps {
             *self.pools.entry(pool).or_default().net.entry((family, day)).or_default() += addresses;
         }
+    }
+
+    /// What was held or carved at the end of each day that history has, and now, in blocks of the default size.
+    pub fn past_use(&self, Pool { spec, .. }: &Pool, usage: &Usage, period: &Period) -> Vec<f64> {
+        let (key, family, today) = ((spec.space.clone(), spec.name.clone()), usage.family, day(period.now));
+        let record = self.pools.get(&key);
+        let unsettled = self.recorded.iter().filter(|((_, pool), _)| *pool == key);
+        let unsettled: f64 = unsettled.filter_map(|(_, recorded)| recorded.addresses.get(&family)).sum();
+        let change = |on: Day| {
+            let days = record.into_iter().flat_map(|record| [&record.net, &record.bursts]);
+            let settled: f64 = days.filter_map(|days| days.get(&(family, on))).sum();
+            (settled + if on == today { unsettled } else { 0.0 }) / size(family, usage.prefix_length)
+        };
+        let after_gaps = period.gaps.iter().map(|gap| day(gap.end)).max().unwrap_or_default();
+        let known_from = day(period.since).max(after_gaps).max(record.map_or(0, |record| record.created_on));
+        let used = &(&(&usage.total - &usage.excluded) - &usage.draining) - &usage.free;
+        let mut levels = vec![(used.to_f64() - usage.cooling as f64).max(0.0)];
+        for on in (today.saturating_sub(period.days.into()).max(known_from) + 1..=today).rev() {
+            levels.push(levels[levels.len() - 1] - change(on));
+        }
+        levels.into_iter().rev().map(|level| level.max(0.0)).collect()
     }
 
     pub fn forecast(&self, Pool { spec, .. }: &Pool, usage: &Usage, period: &Period) -> Forecast {

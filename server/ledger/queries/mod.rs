@@ -5,13 +5,17 @@
 mod allocations;
 mod free;
 mod growth;
+mod map;
 mod pools;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod unheld;
 
 pub use self::{
     allocations::Place,
     growth::{Growth, MOST_DAYS, Period},
+    map::{Cell, CellState},
     pools::{PoolPage, PoolQuery},
+    tree::TreeQuery,
 };

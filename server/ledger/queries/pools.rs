@@ -49,6 +49,11 @@ impl PoolQuery {
 }
 
 impl Ledger {
+    /// By name, and without their usage.
+    pub fn pools_in(&self, space: &str) -> Vec<Arc<Pool>> {
+        self.spaces.get(space).into_iter().flat_map(Space::pools).map(|state| state.pool.clone()).collect()
+    }
+
     /// Up to `most` of the pools after `start`, by space and name. They are as they were at `revision`, with today's usage.
     pub fn pools_at(
         &self,

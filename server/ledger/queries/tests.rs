@@ -194,7 +194,7 @@ fn every_page_of_a_list_shows_the_first_revision_while_the_plan_changes() {
 
         let (mut found, mut start) = (Vec::new(), None);
         loop {
-            let mut stretch = plan.ledger.stretch(&filter, start);
+            let mut stretch = plan.ledger.stretch(&filter, start, usize::MAX);
             let end = stretch.end.map(|block| Place { block, owner: None });
             let page = stretch.at(&revision, &query).unwrap().take(2).map(|(block, it)| (block, it.owner.clone()));
             let page = Vec::from_iter(page);

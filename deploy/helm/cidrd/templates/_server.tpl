@@ -37,6 +37,13 @@ access: {{ quote .Values.remote.accessSecret }}
 - --tls-client-ca-file=/etc/cidrd/tls/ca.crt
 {{- end }}
 {{- end }}
+{{- /* With --reuse-values, `web` is absent. */}}
+{{- if eq (toString (.Values.web).enabled) "false" }}
+- --no-http
+{{- end }}
+{{- range (.Values.web).hosts }}
+- {{ print "--http-host=" . | quote }}
+{{- end }}
 {{- with .Values.etcd }}
 {{- if .endpoints }}
 - {{ print "--etcd-endpoints=" (join "," .endpoints) | quote }}

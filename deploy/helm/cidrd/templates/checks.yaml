@@ -38,6 +38,9 @@
 {{- if and (not $hasServer) (or .etcd.endpoints .backup.enabled) }}
 {{- fail "with server.enabled=false there is no store here, so leave out etcd.endpoints and backup.enabled" }}
 {{- end }}
+{{- if and (not $hasServer) (or (.web).hosts (eq (toString (.web).enabled) "false")) }}
+{{- fail "with server.enabled=false the web page is the central server's, so leave out web.enabled and web.hosts" }}
+{{- end }}
 {{- if and .clusterCIDR .pool }}
 {{- fail "set clusterCIDR or pool, not both" }}
 {{- end }}

@@ -1,13 +1,14 @@
 //! An accepted connection, whatever its socket, and who is at its other end.
 
 use std::{
-    io,
+    io::{self, Cursor},
     net::IpAddr,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
+use prost::bytes::Buf;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, join},
     net::{TcpStream, UnixStream},
@@ -30,9 +31,10 @@ impl<T: AsyncRead + AsyncWrite + Send> Transport for T {}
 
 pub struct Connection {
     transport: Pin<Box<dyn Transport>>,
-    /// The preface was read already, and HTTP/2 still expects it.
-    unread_preface: &'static [u8],
-    info: ConnectionInfo,
+    /// What was read to tell the protocols apart. Their servers still expect it.
+    unread: Cursor<Vec<u8>>,
+    pub is_http2: bool,
+    pub info: ConnectionInfo,
     _slot: Slot,
 }
 
@@ -54,24 +56,27 @@ impl Connection {
         socket.set_nodelay(true)?;
         let peer = Peer { name: host.to_string(), ..Peer::default() };
         let Some(tls) = tls else {
-            read_preface(&mut socket).await?;
-            return Ok(Self::new(socket, peer, slot, &budget));
+            let start = read_start(&mut socket).await?;
+            return Ok(Self::new(socket, start, peer, slot, &budget));
         };
         let (mut stream, certificate) = tls.accept(socket).await?;
-        read_preface(&mut stream).await?;
-        Ok(Self::new(stream, Peer { certificate, ..peer }, slot, &budget))
+        let start = read_start(&mut stream).await?;
+        Ok(Self::new(stream, start, Peer { certificate, ..peer }, slot, &budget))
     }
 
     pub async fn unix(mut socket: UnixStream, slot: Slot, budget: Arc<Budget>) -> io::Result<Self> {
         let peer = Peer { name: format!("unix:uid={}", socket.peer_cred()?.uid()), is_unix: true, certificate: None };
-        read_preface(&mut socket).await?;
+        let start = read_start(&mut socket).await?;
+        if start != PREFACE {
+            return Ok(Self::new(socket, start, peer, slot, &budget));
+        }
         let (reader, writer) = socket.into_split();
-        Ok(Self::new(join(authority::mended(reader), writer), peer, slot, &budget))
+        Ok(Self::new(join(authority::mended(reader), writer), start, peer, slot, &budget))
     }
 
-    fn new(transport: impl Transport + 'static, peer: Peer, _slot: Slot, budget: &Arc<Budget>) -> Self {
+    fn new(transport: impl Transport + 'static, start: Vec<u8>, peer: Peer, _slot: Slot, budget: &Arc<Budget>) -> Self {
         let info = ConnectionInfo { account: budget.open_account(peer.name.clone()), peer: peer.into() };
-        Self { transport: Box::pin(transport), unread_preface: PREFACE, info, _slot }
+        Self { transport: Box::pin(transport), is_http2: start == PREFACE, unread: Cursor::new(start), info, _slot }
     }
 
     /// The socket, unless the connection was closed for the memory that it holds.
@@ -85,17 +90,18 @@ impl Connection {
     }
 }
 
+/// HTTP/2's preface, or as much as shows that this is something else.
+///
 /// HTTP/2 would wait for the preface for ever. After it, pings find a client that has gone silent.
-async fn read_preface(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
+async fn read_start(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let (mut received, mut length) = ([0; PREFACE.len()], 0);
-    while length < PREFACE.len() {
-        let read = socket.read(&mut received[length..]).await?;
-        length += read;
-        if read == 0 || !PREFACE.starts_with(&received[..length]) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the client does not speak HTTP/2"));
+    while length < PREFACE.len() && PREFACE.starts_with(&received[..length]) {
+        match socket.read(&mut received[length..]).await? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => length += read,
         }
     }
-    Ok(())
+    Ok(received[..length].to_vec())
 }
 
 impl Connected for Connection {
@@ -112,8 +118,8 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.unread_preface.is_empty() {
-            return Pin::new(&mut self.unread_preface).poll_read(context, buffer);
+        if self.unread.has_remaining() {
+            return Pin::new(&mut self.unread).poll_read(context, buffer);
         }
         self.transport(context)?.poll_read(context, buffer)
     }

@@ -1,6 +1,6 @@
 //! Text in a cell. [`read`] gives back exactly what [`write`] was given.
 
-use crate::terminal::is_dangerous;
+use super::text::is_dangerous;
 
 /// A cell that starts with one of these is a formula to a spreadsheet, unless an apostrophe comes first.
 const FORMULA_STARTS: [char; 4] = ['=', '+', '-', '@'];

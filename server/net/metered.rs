@@ -7,10 +7,10 @@ use std::{
 };
 
 use http::{Request, Response};
-use hyper::body::{Body as HttpBody, Frame};
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use prost::bytes::Bytes;
-use tonic::{Status, body::Body, service::Routes};
-use tower::{BoxError, ServiceExt};
+use tonic::{Status, body::Body};
+use tower::BoxError;
 
 use super::{
     budget::{Account, Hold},
@@ -25,14 +25,17 @@ const CALL_BYTES: usize = 6 << 10;
 /// About what a queued frame takes beside its data.
 const FRAME_BYTES: usize = 512;
 
-pub async fn call(routes: Routes, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+pub async fn call(
+    answer: impl AsyncFnOnce(Request<Body>) -> Response<Body>,
+    request: Request<Body>,
+) -> Result<Response<Body>, BoxError> {
     let account = request.extensions().get::<ConnectionInfo>().ok_or("the call has no connection")?.account.clone();
     let headers: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
     let _call = account.hold(CALL_BYTES + headers + request.uri().path().len());
     // While a reply of reflection is unread, so are the requests behind it.
     let is_reflection = request.uri().path().starts_with("/grpc.reflection.");
     let frame_bytes = if is_reflection { RECEIVE_WINDOW as usize } else { FRAME_BYTES };
-    let response = routes.oneshot(request).await?;
+    let response = answer(request).await;
     Ok(response.map(|body| Body::new(MeteredBody { body, account, frame_bytes, _call })))
 }
 
@@ -71,5 +74,9 @@ impl HttpBody for MeteredBody {
 
     fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }

@@ -11,23 +11,68 @@ use std::{
 };
 
 use futures::FutureExt;
+use http::{Request, Response, StatusCode, Version, header::CONTENT_TYPE};
+use hyper::{body::Incoming, server::conn::http1};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     net::{TcpListener, UnixListener},
     sync::mpsc,
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{service::Routes, transport::Server};
+use tonic::{body::Body, transport::Server};
+use tower::{BoxError, ServiceExt};
 
 use super::{budget::Budget, connection::Connection, connection_limit::ConnectionLimit, metered};
 use crate::{access::Access, address::Address};
 
-/// For a caller to finish TLS and send HTTP/2's preface.
+/// For a caller to finish TLS and send HTTP/2's preface, and over HTTP/1 to send each request's headers.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 const CALLS_PER_CONNECTION: u32 = 1024;
 /// Whoever can open the socket is an admin, so only the server's own user may.
 const SOCKET_MODE: u32 = 0o600;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
+
+const HTTP1_HEADER_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub struct Routes {
+    pub grpc: tonic::service::Routes,
+    /// `None` if only gRPC is served.
+    pub http: Option<axum::Router>,
+}
+
+impl Routes {
+    async fn answer(self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        // A page of another site cannot send this type without asking first, and it is never told that it may.
+        let kind = request.headers().get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
+        let is_grpc = kind.starts_with(b"application/grpc") && request.version() == Version::HTTP_2;
+        let answer = async move |request| match (is_grpc, self.http) {
+            (true, _) => self.grpc.oneshot(request).await.unwrap_or_else(|never| match never {}),
+            (false, Some(http)) => http.oneshot(request).await.unwrap_or_else(|never| match never {}).map(Body::new),
+            (false, None) => {
+                let mut refusal = Response::new(Body::empty());
+                *refusal.status_mut() = StatusCode::UNSUPPORTED_MEDIA_TYPE;
+                refusal
+            }
+        };
+        metered::call(answer, request).await
+    }
+
+    async fn serve_http1(self, connection: Connection) -> io::Result<()> {
+        if self.http.is_none() {
+            return Err(io::Error::new(ErrorKind::InvalidData, "the client does not speak HTTP/2"));
+        }
+        let info = connection.info.clone();
+        let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(info.clone());
+            self.clone().answer(request.map(Body::new))
+        });
+        let mut server = http1::Builder::new();
+        server.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT).max_buf_size(HTTP1_HEADER_BYTES);
+        server.serve_connection(TokioIo::new(connection), service).await.map_err(io::Error::other)
+    }
+}
 
 pub enum Listener {
     Tcp(TcpListener),
@@ -81,17 +126,18 @@ impl Listener {
             .http2_keepalive_interval(Some(KEEP_ALIVE))
             .max_concurrent_streams(CALLS_PER_CONNECTION)
             .initial_connection_window_size(metered::RECEIVE_WINDOW);
-        let routes = routes.prepare();
-        let service = tower::service_fn(move |request| metered::call(routes.clone(), request));
+        let for_http2 = routes.clone();
+        let service = tower::service_fn(move |request| for_http2.clone().answer(request));
         tokio::select! {
             outcome = server.serve_with_incoming_shutdown(service, ReceiverStream::new(connections), stop) => outcome,
-            never = self.accept_all(&access, &budget, ready) => match never {},
+            never = self.accept_all(&routes, &access, &budget, ready) => match never {},
         }
     }
 
     /// Each greeting is a task of its own, so that a slow one holds no other up.
     async fn accept_all(
         &self,
+        routes: &Routes,
         access: &Access,
         budget: &Arc<Budget>,
         ready: mpsc::Sender<io::Result<Connection>>,
@@ -110,7 +156,7 @@ impl Listener {
                 }),
             };
             match greeting {
-                Ok(Some(greeting)) => drop(tokio::spawn(hand_over(greeting, ready.clone()))),
+                Ok(Some(greeting)) => drop(tokio::spawn(hand_over(greeting, routes.clone(), ready.clone()))),
                 Ok(None) => tracing::debug!("refused a connection, since too many are open"),
                 Err(error) => {
                     // Without a pause this would spin while the process is out of file descriptors.
@@ -124,10 +170,15 @@ impl Listener {
 
 async fn hand_over(
     greeting: impl Future<Output = io::Result<Connection>>,
+    routes: Routes,
     ready: mpsc::Sender<io::Result<Connection>>,
 ) {
     match tokio::time::timeout(GREETING_TIMEOUT, greeting).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-        Ok(connection) => drop(ready.send(Ok(connection)).await),
+        Ok(connection) if connection.is_http2 => drop(ready.send(Ok(connection)).await),
+        Ok(connection) => {
+            let outcome = routes.serve_http1(connection).await;
+            outcome.unwrap_or_else(|error| tracing::debug!(%error, "an HTTP/1 connection ended"));
+        }
         Err(error) => tracing::debug!(%error, "a connection failed before its first call"),
     }
 }
