@@ -12,7 +12,11 @@ use std::{
 
 use futures::FutureExt;
 use http::{Request, Response, StatusCode, Version, header::CONTENT_TYPE};
-use hyper::{body::Incoming, server::conn::http1};
+use http_body_util::{BodyExt, Full};
+use hyper::{
+    body::{Body as _, Incoming},
+    server::conn::http1,
+};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     net::{TcpListener, UnixListener},
@@ -22,7 +26,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{body::Body, transport::Server};
 use tower::{BoxError, ServiceExt};
 
-use super::{budget::Budget, connection::Connection, connection_limit::ConnectionLimit, metered};
+use super::{
+    budget::{Budget, Hold},
+    connection::{Connection, ConnectionInfo},
+    connection_limit::ConnectionLimit,
+    metered,
+};
 use crate::{access::Access, address::Address};
 
 /// For a caller to finish TLS and send HTTP/2's preface, and over HTTP/1 to send each request's headers.
@@ -34,6 +43,7 @@ const SOCKET_MODE: u32 = 0o600;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 const HTTP1_HEADER_BYTES: usize = 64 << 10;
+const SMALL_BODY_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
 pub struct Routes {
@@ -47,6 +57,7 @@ impl Routes {
         // A page of another site cannot send this type without asking first, and it is never told that it may.
         let kind = request.headers().get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
         let is_grpc = kind.starts_with(b"application/grpc") && request.version() == Version::HTTP_2;
+        let (request, _body) = if is_grpc { (request, None) } else { with_small_body_read(request).await? };
         let answer = async move |request| match (is_grpc, self.http) {
             (true, _) => self.grpc.oneshot(request).await.unwrap_or_else(|never| match never {}),
             (false, Some(http)) => http.oneshot(request).await.unwrap_or_else(|never| match never {}).map(Body::new),
@@ -72,6 +83,17 @@ impl Routes {
         server.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT).max_buf_size(HTTP1_HEADER_BYTES);
         server.serve_connection(TokioIo::new(connection), service).await.map_err(io::Error::other)
     }
+}
+
+/// HTTP/2 resets a request that is answered before it was read, and curl then drops the answer.
+async fn with_small_body_read(request: Request<Body>) -> Result<(Request<Body>, Option<Hold>), BoxError> {
+    let length = request.body().size_hint().exact().filter(|length| (1..=SMALL_BODY_BYTES).contains(length));
+    let Some((length, info)) = length.zip(request.extensions().get::<ConnectionInfo>()) else {
+        return Ok((request, None));
+    };
+    let (hold, (head, body)) = (info.account.hold(length as usize), request.into_parts());
+    let body = tokio::time::timeout(GREETING_TIMEOUT, body.collect()).await??.to_bytes();
+    Ok((Request::from_parts(head, Body::new(Full::new(body))), Some(hold)))
 }
 
 pub enum Listener {

@@ -2,7 +2,7 @@
 
 use cidrd::Allocation;
 
-/// An owner that is longer than this is linked by its address, which keeps a page of them small.
+/// An owner that takes more than this in a URL is linked by its address, which keeps a page of them small.
 const LONGEST_OWNER: usize = 200;
 
 /// The views of one space.
@@ -44,7 +44,7 @@ impl Links {
     }
 
     pub fn allocation(&self, held: &Allocation) -> String {
-        match held.cidrs().next().filter(|_| held.owner.len() > LONGEST_OWNER) {
+        match held.cidrs().next().filter(|_| segment(&held.owner).len() > LONGEST_OWNER) {
             Some(block) => self.view("allocation", &[("address", &block.to_string())]),
             None => self.owner(&held.owner),
         }

@@ -20,7 +20,7 @@ const COLUMNS: usize = 16;
 const WINDOWS_SHOWN: usize = 12;
 /// Ranges share a window if each is still at least this part of it.
 const SHARED_BITS: u8 = 7;
-const LONGEST_NAME: usize = 48;
+const LONGEST_NAME: usize = 32;
 
 /// Each state's class in the style, its sign, and its words.
 const STATES: [(CellState, &str, &str, &str); 9] = [
@@ -93,7 +93,9 @@ impl Map {
 fn cell(links: &Links, found: &proto::MapCell, cidr: Cidr, zoom: impl Fn(Cidr) -> String) -> Cell {
     let state = found.state();
     let (_, class, sign, words) = STATES.into_iter().find(|it| it.0 == state).unwrap_or(STATES[STATES.len() - 1]);
-    let name = String::from_iter(found.name.chars().take(LONGEST_NAME));
+    // Owners differ most at their ends.
+    let cut = found.name.chars().count().saturating_sub(LONGEST_NAME);
+    let name = String::from_iter((cut > 0).then_some('…').into_iter().chain(found.name.chars().skip(cut)));
     let who = match (state, found.more) {
         _ if name.is_empty() => String::new(),
         (CellState::Child, false) => format!(" {name}"),
