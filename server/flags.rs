@@ -56,7 +56,7 @@ pub struct Flags {
         value_name = "DURATION",
         help_heading = "History"
     )]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = cidrd::text::parse_duration)]
     history_max_age: Duration,
     /// Keep at most this much history in the store
     #[arg(long, env = "CIDRD_HISTORY_MAX_MIB", default_value_t = 256, value_name = "MIB", help_heading = "History")]

@@ -45,7 +45,7 @@ pub struct Flags {
 #[derive(clap::Args)]
 pub struct Details {
     /// Have the server release it after this long, such as 30d; `update` renews it
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = cidrd::text::parse_duration)]
     ttl: Option<Duration>,
     /// Free text to store
     #[arg(long, value_name = "TEXT", value_parser = input::name)]

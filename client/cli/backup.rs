@@ -26,7 +26,7 @@ pub struct ExportFlags {
     #[arg(long)]
     history: bool,
     /// Go on writing backups this often, named by their time, into the folder FILE
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, requires = "file")]
+    #[arg(long, value_name = "DURATION", value_parser = cidrd::text::parse_duration, requires = "file")]
     every: Option<std::time::Duration>,
     /// With --every: how many to keep
     #[arg(long, value_name = "N", default_value = "24", requires = "every")]

@@ -22,7 +22,7 @@ pub struct Flags {
     #[arg(long, default_value_t = FULL_AT, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
     full_at: u8,
     /// Report the allocations that expire within this time
-    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = cidrd::text::parse_duration)]
     expires_within: Duration,
 }
 
@@ -57,7 +57,7 @@ async fn report(session: &Session, flags: &Flags, pools: &[Pool], listing: &mut 
     };
 
     let conflicting = only(&|query| query.in_conflict = true).try_concat().await?;
-    conflicting.chunk_by(|a, b| a.space == b.space).flat_map(conflicts).try_for_each(&mut add)?;
+    conflicting.chunk_by(|a, b| a.space == b.space).flat_map(|all| conflicts(all, true)).try_for_each(&mut add)?;
 
     let mut strays = only(&|query| query.outside_pools = true);
     while let Some(page) = strays.try_next().await? {

@@ -74,7 +74,7 @@ struct GlobalFlags {
     dry_run: bool,
     /// How long one call may take, retries included
     #[arg(long, global = true, env = "CIDRD_TIMEOUT", default_value = "5s", value_name = "DURATION")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = cidrd::text::parse_duration)]
     timeout: Duration,
 }
 

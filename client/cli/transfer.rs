@@ -19,7 +19,7 @@ pub struct Flags {
     /// It must hold nothing
     new_owner: String,
     /// Have the server release it this long from now [default: it never expires]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = cidrd::text::parse_duration)]
     ttl: Option<Duration>,
     /// The new owner's incarnation
     #[arg(long, value_name = "UID", value_parser = input::name)]

@@ -31,7 +31,7 @@ pub struct Flags {
     #[arg(long, group = "change", value_name = "TEXT")]
     description: Option<String>,
     /// Have the server release it this long from now
-    #[arg(long, group = "change", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, group = "change", value_name = "DURATION", value_parser = cidrd::text::parse_duration)]
     ttl: Option<Duration>,
     /// Have it never expire
     #[arg(long, group = "change", conflicts_with = "ttl")]

@@ -3,6 +3,7 @@
 use cidrd::wire::excerpt;
 use prost::{Message, bytes::Bytes};
 use prost_reflect::{DynamicMessage, MessageDescriptor, SerializeOptions};
+use tokio::sync::Semaphore;
 use tonic::Code;
 
 use crate::service::Error;
@@ -11,6 +12,8 @@ use crate::service::Error;
 const MOST_VALUES: usize = 1 << 20;
 /// A larger message is converted away from the threads that serve calls.
 const SMALL_BYTES: usize = 16 << 10;
+/// No connection is charged for the memory that such a conversion takes, so only so many run at once.
+static LARGE_CONVERSIONS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Codec {
@@ -30,7 +33,7 @@ impl Codec {
 
     pub async fn decode(self, kind: MessageDescriptor, request: Bytes) -> Result<Bytes, Error> {
         self.convert(request, move |json| {
-            if json.iter().filter(|&&byte| byte == b',').count() > MOST_VALUES {
+            if json.iter().filter(|byte| b",{".contains(byte)).count() > MOST_VALUES {
                 return Err(Error::too_large(MOST_VALUES, "values"));
             }
             let mut parser = serde_json::Deserializer::from_slice(json);
@@ -60,7 +63,9 @@ impl Codec {
             Self::Proto => Ok(message),
             Self::Json if message.len() <= SMALL_BYTES => convert(&message).map(Into::into),
             Self::Json => {
-                tokio::task::spawn_blocking(move || convert(&message)).await.map_err(internal)?.map(Into::into)
+                let turn = LARGE_CONVERSIONS.acquire().await.map_err(internal)?;
+                let converted = tokio::task::spawn_blocking(move || (convert(&message), turn)).await;
+                converted.map_err(internal)?.0.map(Into::into)
             }
         }
     }

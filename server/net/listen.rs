@@ -43,7 +43,8 @@ const SOCKET_MODE: u32 = 0o600;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 const HTTP1_HEADER_BYTES: usize = 64 << 10;
-const SMALL_BODY_BYTES: u64 = 256 << 10;
+/// Room for a form with 64 labels of the greatest length, each byte of them escaped.
+pub const SMALL_BODY_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
 pub struct Routes {

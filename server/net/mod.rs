@@ -11,5 +11,5 @@ mod metered;
 pub use self::{
     budget::{Account, Budget},
     connection::ConnectionInfo,
-    listen::{Listener, Routes},
+    listen::{Listener, Routes, SMALL_BODY_BYTES},
 };

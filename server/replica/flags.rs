@@ -59,7 +59,7 @@ fn parse_prefix(text: &str) -> anyhow::Result<String> {
 }
 
 fn parse_lease(text: &str) -> anyhow::Result<Duration> {
-    let lease = humantime::parse_duration(text)?;
+    let lease = cidrd::text::parse_duration(text)?;
     ensure!(lease.subsec_nanos() == 0 && (1..=3600).contains(&lease.as_secs()), "must be whole seconds, from 1s to 1h");
     Ok(lease)
 }

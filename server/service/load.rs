@@ -15,6 +15,8 @@ const WATCHES: usize = 16_384;
 const FORWARDED_STREAMS: usize = 4096;
 /// Each keeps a snapshot of the store alive.
 const EXPORTS: usize = 128;
+/// Each keeps a core busy for as long as it reads.
+const SEARCHES: usize = 1;
 /// The memory for replies that are being built.
 const REPLY_MIB: usize = 64;
 
@@ -37,15 +39,16 @@ pub struct Load {
     watches: Arc<Semaphore>,
     forwarded_streams: Arc<Semaphore>,
     exports: Arc<Semaphore>,
+    searches: Arc<Semaphore>,
     reply_mib: Arc<Semaphore>,
 }
 
 impl Default for Load {
     fn default() -> Self {
-        let [calls, uploads, watches, forwarded_streams, exports, reply_mib] =
-            [QUEUE_DEPTH, 1, WATCHES, FORWARDED_STREAMS, EXPORTS, REPLY_MIB]
+        let [calls, uploads, watches, forwarded_streams, exports, searches, reply_mib] =
+            [QUEUE_DEPTH, 1, WATCHES, FORWARDED_STREAMS, EXPORTS, SEARCHES, REPLY_MIB]
                 .map(|permits| Semaphore::new(permits).into());
-        Self { calls, uploads, watches, forwarded_streams, exports, reply_mib }
+        Self { calls, uploads, watches, forwarded_streams, exports, searches, reply_mib }
     }
 }
 
@@ -69,6 +72,10 @@ impl Load {
 
     pub fn admit_export(&self) -> Result<Permit, Unavailable> {
         take(&self.exports, 1)
+    }
+
+    pub async fn wait_to_search(&self) -> Result<Permit, Unavailable> {
+        self.searches.clone().acquire_owned().await.map_err(|_| Unavailable::NotServing)
     }
 
     /// Waits its turn. The calls that wait are in flight, and so are bounded too.

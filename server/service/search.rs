@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, HashSet},
     mem::take,
     sync::Arc,
-    time::SystemTime,
+    time::{Instant, SystemTime},
 };
 
 use cidrd::{Allocation, Filter, Labels, Revision, proto, wire::decode_time};
@@ -13,12 +13,14 @@ use super::{
     context::Context,
     error::Error,
     history::latest,
-    load::LargeReply,
+    lists::rewind,
+    load::{LargeReply, TIMEOUT},
     paging::{Pager, Position},
     query::parse_filter,
 };
 use crate::{
     access::Scope,
+    engine::Unavailable,
     ledger::{Refusal, limits},
     store::{history::View, record},
 };
@@ -57,8 +59,10 @@ pub async fn find(mut context: Context, mut request: proto::SearchRequest) -> Re
         (Words::parse(&text)?, decode_time("time", time)?, filter.space.clone().unwrap_or_default());
     filter.pool.iter().try_for_each(|pool| context.scope.check_pool(&space, pool))?;
     let has_pools = filter.pool.is_none() && time.is_none() && pager.revision.is_none();
+    // The searches that wait must not hold the memory that other lists need.
+    let turn = context.load.wait_to_search().await?;
     context.reserve(LargeReply::PAGE).await?;
-    let ((snapshot, pools, filter), epoch) = context
+    let ((mut snapshot, pools, filter), epoch) = context
         .run(move |ledger, _, _| {
             let pools = if has_pools { ledger.pools_in(&space) } else { Vec::new() };
             Ok((ledger.snapshot_for(&filter), pools, filter))
@@ -66,7 +70,11 @@ pub async fn find(mut context: Context, mut request: proto::SearchRequest) -> Re
         .await?;
     let views = context.engine.history();
     let search = move |scope: &Scope| {
-        let revision = snapshot.log.revision();
+        let _turn = turn;
+        let revision = &match time {
+            None => rewind(&mut snapshot, &pager, &filter)?,
+            Some(_) => snapshot.log.revision().clone(),
+        };
         let is_wanted = |it: &Allocation| words.match_all(&it.owner, &it.description, &it.labels) && scope.sees(it);
         let now = snapshot.matching(&filter, &pager.start.key).filter(|held| is_wanted(held));
         let position = |last: &proto::Allocation| Position::named(&last.space, &last.owner);
@@ -118,7 +126,12 @@ impl Past {
         }
         let (mut past, mut position) =
             (Self { changed: HashSet::new(), found: BTreeMap::new() }, view.revision_at(time)?);
+        let started = Instant::now();
         while position < now.number() {
+            // The caller has had its error by now.
+            if started.elapsed() > TIMEOUT {
+                return Err(Unavailable::Overloaded.into());
+            }
             let (events, end) = view.events_after(position, "")?;
             let changes = events.iter().filter(|it| it.revision.number() <= now.number()).flat_map(|it| &it.allocation);
             for change in changes.filter(|change| Some(&change.subject().space) == filter.space.as_ref()) {

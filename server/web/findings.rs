@@ -59,7 +59,7 @@ struct Entry {
 impl Cache {
     /// The report, if there is one yet, and whether it is of this moment.
     pub async fn get(&self, visit: &Visit, space: &str) -> Result<(Option<Arc<Report>>, bool), Error> {
-        let (last, running) = {
+        let (last, running, is_new) = {
             let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
             if all.len() >= MOST_RESULTS {
                 all.clear();
@@ -69,17 +69,19 @@ impl Cache {
             *last = ended.and_then(|check| check.peek()?.clone().ok()).or(last.take());
             let is_due =
                 |it: &Arc<Report>| it.took < QUICK || it.time.elapsed().unwrap_or(Duration::MAX) > it.took * REST;
-            if running.is_none() && last.as_ref().is_none_or(is_due) {
+            let is_new = running.is_none() && last.as_ref().is_none_or(is_due);
+            if is_new {
                 let check = running.insert(check(visit.clone(), space.to_owned()).boxed().shared());
                 tokio::spawn(check.clone());
             }
-            (last.clone(), running.clone())
+            (last.clone(), running.clone(), is_new)
         };
         let Some(check) = running.filter(|_| last.as_ref().is_none_or(|last| last.took < QUICK)) else {
             return Ok((last, false));
         };
         match tokio::time::timeout(PATIENCE, check).await {
-            Ok(report) => Ok((Some(report?), true)),
+            // One that another view began may lack a change that this view shows.
+            Ok(report) => Ok((Some(report?), is_new)),
             Err(_) => Ok((last, false)),
         }
     }
@@ -87,24 +89,25 @@ impl Cache {
 
 async fn check(visit: Visit, space: String) -> Result<Arc<Report>, Error> {
     let (started, time, mut has_more) = (Instant::now(), SystemTime::now(), false);
-    let mut only = async |narrow: &(dyn Fn(&mut AllocationQuery) + Sync)| -> Result<Vec<Allocation>, Error> {
+    let mut only = async |narrow: &(dyn Fn(&mut AllocationQuery) + Sync)| -> Result<(Vec<Allocation>, bool), Error> {
         let mut query = AllocationQuery::from(Filter::space(&space));
         narrow(&mut query);
         let page: proto::ListAllocationsResponse =
             visit.call(proto::ListAllocationsRequest { page_size: MOST_READ, ..query.encode() }).await?;
         has_more |= !page.next_page_token.is_empty();
-        decoded(page.allocations, &page.epoch)
+        Ok((decoded(page.allocations, &page.epoch)?, page.next_page_token.is_empty()))
     };
     let (pools, mut findings) = (pools(&visit, &space).await?, Vec::new());
-    findings.extend(conflicts(&only(&|query| query.in_conflict = true).await?));
+    let (in_conflict, are_all) = only(&|query| query.in_conflict = true).await?;
+    findings.extend(conflicts(&in_conflict, are_all));
     findings.extend(pools.iter().flat_map(|pool| of_pool(pool, FULL_AT)));
-    findings.extend(only(&|query| query.outside_pools = true).await?.iter().flat_map(outside_pools));
+    findings.extend(only(&|query| query.outside_pools = true).await?.0.iter().flat_map(outside_pools));
     let marked: cidrd::Selector = LEAK_LABEL.parse().map_err(Error::malformed)?;
     for prefix in LEAK_PREFIXES {
         let filter = Filter::space(&space).owner_prefix(prefix).selector(marked.clone());
-        findings.extend(only(&|query| query.filter = filter.clone()).await?.iter().map(suspected_leak));
+        findings.extend(only(&|query| query.filter = filter.clone()).await?.0.iter().map(suspected_leak));
     }
-    let due = only(&|query| query.expires_before = Some(time + EXPIRES_WITHIN)).await?;
+    let (due, _) = only(&|query| query.expires_before = Some(time + EXPIRES_WITHIN)).await?;
     let paused =
         HashSet::from_iter(pools.iter().filter(|it| it.spec.paused).map(|it| (&*it.spec.space, &*it.spec.name)));
     findings.extend(due.iter().filter_map(|held| expiring(held, &paused)));

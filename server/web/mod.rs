@@ -16,17 +16,22 @@ mod visit;
 
 use axum::{
     Extension, Router,
-    extract::DefaultBodyLimit,
+    body::HttpBody,
+    extract::Request,
+    middleware::{Next, from_fn},
     routing::{get, post},
 };
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use http::{
+    Method,
+    header::{CACHE_CONTROL, CONTENT_TYPE, ORIGIN},
+};
 use tonic::Code;
 
-use self::page::Failure;
-use crate::service::{Error, Service};
-
-/// Room for 64 labels of the greatest length, each byte of them escaped.
-const FORM_BYTES: usize = 256 << 10;
+use self::page::{Failure, View};
+use crate::{
+    net::SMALL_BODY_BYTES,
+    service::{Error, Service},
+};
 
 pub fn router(service: Service) -> Router {
     let asset = |kind: &'static str, text: &'static str| {
@@ -50,7 +55,23 @@ pub fn router(service: Service) -> Router {
         .route("/assets/page.js", asset("text/javascript; charset=utf-8", include_str!("assets/page.js")))
         .route("/assets/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
         .fallback(async || Failure::from(Error::without_reason(Code::NotFound, "there is no such page")))
-        .layer(DefaultBodyLimit::max(FORM_BYTES))
+        .layer(from_fn(check_form))
         .layer(Extension(findings::Cache::default()))
         .with_state(service)
+}
+
+async fn check_form(request: Request, next: Next) -> View {
+    if request.method() == Method::POST {
+        // A browser names the origin of every form that it sends, and the router has refused any other than our own.
+        if !request.headers().contains_key(ORIGIN) {
+            let why = "the form names no origin; scripts should use the JSON API";
+            return Err(Error::without_reason(Code::PermissionDenied, why).into());
+        }
+        // Only such a body has been read in time, and charged to its connection.
+        if request.body().size_hint().exact().is_none_or(|length| length > SMALL_BODY_BYTES) {
+            let why = format!("a form must have a Content-Length of at most {SMALL_BODY_BYTES}");
+            return Err(Error::malformed(why).into());
+        }
+    }
+    Ok(next.run(request).await)
 }

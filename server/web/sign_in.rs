@@ -15,8 +15,8 @@ use http::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    page::{SignIn, View},
-    visit::{TOKEN_COOKIE, check_form, cookie},
+    page::SignIn,
+    visit::{TOKEN_COOKIE, cookie},
 };
 use crate::{
     access::{Attempt, Peer, Provider},
@@ -44,14 +44,12 @@ struct Away {
     attempt: Attempt,
 }
 
-pub async fn with_token(State(service): State<Service>, head: Parts, Form(fields): Form<Fields>) -> View {
-    check_form(&head)?;
-    Ok(finish(&service, &head, fields.token.trim(), &fields.next).await)
+pub async fn with_token(State(service): State<Service>, head: Parts, Form(fields): Form<Fields>) -> Response {
+    finish(&service, &head, fields.token.trim(), &fields.next).await
 }
 
-pub async fn sign_out(State(service): State<Service>, head: Parts) -> View {
-    check_form(&head)?;
-    Ok(([(SET_COOKIE, set(&service, &head, TOKEN_COOKIE, "", Some(0)))], Redirect::to("/")).into_response())
+pub async fn sign_out(State(service): State<Service>, head: Parts) -> Response {
+    ([(SET_COOKIE, set(&service, &head, TOKEN_COOKIE, "", Some(0)))], Redirect::to("/")).into_response()
 }
 
 /// Sends the browser to a provider.
@@ -74,7 +72,7 @@ pub async fn leave(
             ([(SET_COOKIE, set(&service, &head, ATTEMPT_COOKIE, &away, Some(600)))], Redirect::to(url.as_str()))
                 .into_response()
         }
-        Err(error) => refuse(&service, &next, format!("cannot sign in with {issuer}: {error:#}")),
+        Err(error) => refuse(&service, &next, format!("cannot sign in there: {error:#}")),
     }
 }
 
@@ -90,7 +88,7 @@ pub async fn come_back(State(service): State<Service>, Query(fields): Query<Fiel
     };
     let response = match token.await {
         Ok(token) => finish(&service, &head, &token, &next).await,
-        Err(error) => refuse(&service, &next, format!("cannot sign in with {issuer}: {error:#}")),
+        Err(error) => refuse(&service, &next, format!("cannot sign in there: {error:#}")),
     };
     (AppendHeaders([(SET_COOKIE, set(&service, &head, ATTEMPT_COOKIE, "", Some(0)))]), response).into_response()
 }

@@ -11,11 +11,10 @@ use cookie::Cookie;
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use http::{
     HeaderMap, HeaderValue, Method,
-    header::{AUTHORIZATION, COOKIE, ORIGIN},
+    header::{AUTHORIZATION, COOKIE},
     request::Parts,
 };
 use prost::{Message, Name};
-use tonic::Code;
 
 use super::{
     links::Links,
@@ -45,23 +44,10 @@ pub fn cookie(headers: &HeaderMap, name: &str) -> Option<String> {
     all.flatten().find(|cookie| cookie.name() == name).map(|cookie| cookie.value().to_owned())
 }
 
-/// A browser names the origin of every form that it sends, and the router has refused any other than our own.
-pub fn check_form(head: &Parts) -> Result<(), Failure> {
-    if head.method == Method::POST && !head.headers.contains_key(ORIGIN) {
-        return Err(Error::without_reason(
-            Code::PermissionDenied,
-            "the form names no origin; scripts should use the JSON API",
-        )
-        .into());
-    }
-    Ok(())
-}
-
 impl FromRequestParts<Service> for Visit {
     type Rejection = Response;
 
     async fn from_request_parts(head: &mut Parts, service: &Service) -> Result<Self, Response> {
-        check_form(head).map_err(IntoResponse::into_response)?;
         let connection = head.extensions.get::<ConnectionInfo>();
         let peer = connection.ok_or_else(|| Failure::from(Error::incomplete()).into_response())?.peer.clone();
         let access = service.access();

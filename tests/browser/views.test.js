@@ -51,6 +51,7 @@ test("every view can be read with no script, and passes the accessibility check"
     ["/search?q=10.17.0.1", "is the gateway of 10.17.0.0/24"],
     ["/search?q=resolver", "fra/dns-2"],
     ["/change/reserve?pool=lab", "The first free room"],
+    ["/change/reserve?pool=fra-storage", "10.17.1.1-10.17.1.9"],
     ["/change/create-pool", "It grants"],
     ["/change/release?owner=vpn", "10.250.0.0/16 is freed"],
     ["/pools/missing", "there is no pool"],
@@ -172,11 +173,13 @@ test("each change is shown first, and its command does the same on a twin server
     await shows(page, hostile);
   }
   await change("Edit", { Labels: "team=lab" }, "label team: none → lab", "Save");
+  for (const it of [server, twin]) it.ctl("update", "--label", "lines=a\nb=c", "--", hostile);
+  await change("Edit", { Description: "The labels stay" }, "The labels stay", "Save");
+  assert.deepEqual(server.held(hostile).labels, { lines: "a\nb=c", team: "lab" });
   await change("Renew", { "Expires after": "" }, "→ never");
   assert.equal(server.held(hostile).expireTime ?? null, null);
   await change("Hand over", { "New owner": "heir" }, "heir gets 10.200.0.0/22");
   await change("Release", {}, "10.200.0.0/22 is freed");
-  await page.goto("/spaces/default/pools/lab");
   await change("New child pool", { Name: "bench", Ranges: "ipv4/20", Description: hostile }, "Pool bench is created", "Create");
   await change("Grow", { "Ranges to add": "10.200.128.0/20" }, "10.200.128.0/20");
   await change("Drain", { "Ranges to drain": "10.200.128.0/20" }, "draining_ranges: none → 10.200.128.0/20");

@@ -51,6 +51,7 @@ async fn only_known_names_and_origins_are_answered_and_one_flag_turns_it_all_off
         ("/openapi.json -H Host:example.com --http2-prior-knowledge", 403),
         ("/nothing", 404),
         ("/spaces/%00/pools/%ff", 400),
+        ("/spaces/default/pools/%20", 400),
         ("/spaces/default/pools/pods?map=192.168.0.0/24", 400),
         ("/spaces/default/search?q=a&at=yesterday", 400),
         (&format!("{call} -H Origin:{url}"), 200),
@@ -59,6 +60,8 @@ async fn only_known_names_and_origins_are_answered_and_one_flag_turns_it_all_off
         (&format!("{call} -H Sec-Fetch-Site:same-site"), 403),
         (form, 403),
         (&format!("{form} -H Origin:https://ipam.example.com:8443"), 403),
+        (&format!("{form} -H Origin:{url} -H Transfer-Encoding:chunked"), 400),
+        (&format!("{form}&ttl=18446744073709551615s1000ms -H Origin:{url}"), 400),
         (&format!("{form} -H Origin:https://ipam.example.com"), 303),
     ] {
         let reply = curl(&format!("--include {url}{line}"));

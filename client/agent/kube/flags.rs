@@ -54,7 +54,7 @@ pub fn cluster_name(text: &str) -> anyhow::Result<&str> {
 
 /// Parses the value of a flag that is a duration.
 pub fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = humantime::parse_duration(text)?;
+    let period = cidrd::text::parse_duration(text)?;
     anyhow::ensure!(
         (Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&period),
         "must be from 10ms to 24h"

@@ -148,7 +148,7 @@ struct Settings {
     #[arg(long)]
     strategy: Option<Strategy>,
     /// How long a freed block goes only to its last owner
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = cidrd::text::parse_duration)]
     cooldown: Option<Duration>,
     /// May be chosen for requests that name no pool
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]

@@ -129,7 +129,7 @@ impl IpamSection {
     }
 
     pub fn timeout(&self) -> Result<Duration, Error> {
-        let timeout = self.timeout.as_deref().map_or(Ok(DEFAULT_TIMEOUT), humantime::parse_duration).ok();
+        let timeout = self.timeout.as_deref().map_or(Ok(DEFAULT_TIMEOUT), cidrd::text::parse_duration).ok();
         timeout
             .filter(|timeout| (Duration::from_millis(100)..=Duration::from_secs(600)).contains(timeout))
             .ok_or_else(|| Error::config("ipam.timeout", "must be from \"100ms\" to \"10m\""))

@@ -77,7 +77,7 @@ pub struct Flags {
 }
 
 fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = humantime::parse_duration(text)?;
+    let period = cidrd::text::parse_duration(text)?;
     ensure!((Duration::from_millis(10)..=Duration::from_hours(24)).contains(&period), "must be from 10ms to 24h");
     Ok(period)
 }

@@ -26,8 +26,9 @@ impl Finding {
     }
 }
 
-/// Among the allocations of one space.
-pub fn conflicts(allocations: &[Allocation]) -> Vec<Finding> {
+/// Among the allocations of one space. `are_all` is false if their list was cut short.
+pub fn conflicts(allocations: &[Allocation], are_all: bool) -> Vec<Finding> {
+    let unseen = if are_all { "a block outside your scope" } else { "a block of another owner" };
     let blocks = || {
         let each =
             allocations.iter().flat_map(|allocation| allocation.blocks.iter().map(move |block| (allocation, block)));
@@ -36,7 +37,7 @@ pub fn conflicts(allocations: &[Allocation]) -> Vec<Finding> {
     let index: CidrIndex<_> = blocks().map(|(allocation, block)| (block.cidr, &allocation.owner)).collect();
     let finding = |(allocation, block): (&Allocation, &Block)| {
         let other = index.overlapping(block.cidr).find(|(_, owner)| ***owner != allocation.owner);
-        let other = other.map_or("a block outside your scope".into(), |(theirs, owner)| format!("{theirs} of {owner}"));
+        let other = other.map_or(unseen.into(), |(theirs, owner)| format!("{theirs} of {owner}"));
         Finding::of(allocation, "conflict", format!("{} overlaps {other}", block.cidr))
     };
     blocks().map(finding).collect()

@@ -1,6 +1,9 @@
 //! Values and changes in words, as `cidrctl` and the web page both put them.
 
-use std::{collections::BTreeSet, time::SystemTime};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, SystemTime},
+};
 
 use super::pool_document::setting;
 use crate::{Allocation, Change, Count, Event, EventKind, PoolSpec, wire::string};
@@ -16,6 +19,15 @@ pub fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 
 pub fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// humantime panics where the terms add up to just past the longest duration, so their sum is checked first.
+#[expect(clippy::disallowed_methods)]
+pub fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    let terms = text.as_bytes().chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
+    let mut terms = terms.filter_map(|term| humantime::parse_duration(str::from_utf8(term).ok()?).ok());
+    terms.try_fold(Duration::ZERO, Duration::checked_add).ok_or(humantime::DurationError::NumberOverflow)?;
+    humantime::parse_duration(text)
 }
 
 /// Exact up to a trillion. Past that, only the size of the number matters.
@@ -103,4 +115,12 @@ pub fn describe(event: &Event) -> Described<'_> {
         (None, None) => Default::default(),
     };
     Described { space, name, change, what: event.cause.map_or(event.kind.to_string(), |cause| cause.to_string()) }
+}
+
+#[test]
+fn a_duration_that_is_just_too_long_is_an_error() {
+    assert_eq!(parse_duration("1h 30min5s"), Ok(Duration::from_secs(5405)));
+    for text in ["18446744073709551615s 1000ms", "18446744073709551615s500ms500ms", "18446744073709551615.5s 0.5s"] {
+        assert_eq!(parse_duration(text), Err(humantime::DurationError::NumberOverflow), "{text}");
+    }
 }

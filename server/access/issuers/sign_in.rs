@@ -10,8 +10,13 @@ use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
 
 use super::source::{HttpCredentials, configuration, https_url, is_loopback, read_body};
+
+/// Anyone can begin a sign-in, and each makes the server call the provider.
+static CALLS: Semaphore = Semaphore::const_new(16);
+const BUSY: &str = "too many sign-ins are under way; try again";
 
 /// An issuer's `sign_in`.
 #[derive(Deserialize)]
@@ -68,6 +73,7 @@ impl Attempt {
 impl Provider {
     /// Where to send the browser.
     pub async fn start(&self, attempt: &Attempt) -> anyhow::Result<Url> {
+        let _turn = CALLS.try_acquire().ok().context(BUSY)?;
         let endpoint = configuration(&self.url, &self.credentials).await?.authorization_endpoint;
         let mut url = https_url(&endpoint.unwrap_or_default()).context("cannot use its authorization_endpoint")?;
         url.query_pairs_mut().extend_pairs([
@@ -85,6 +91,7 @@ impl Provider {
 
     /// The ID token for a code. Its signature is still to be checked.
     pub async fn finish(&self, attempt: &Attempt, code: &str) -> anyhow::Result<String> {
+        let _turn = CALLS.try_acquire().ok().context(BUSY)?;
         let endpoint = configuration(&self.url, &self.credentials).await?.token_endpoint;
         let url = https_url(&endpoint.unwrap_or_default()).context("cannot use its token_endpoint")?;
         let secret = self.client_secret_file.as_deref().map(|path| read_text("client secret", path)).transpose()?;

@@ -52,8 +52,9 @@ fn cell(space: &Space, pool: &PoolState, cidr: Cidr, most_blocks: usize) -> Cell
     if ranges.peek().is_none() {
         return plain(CellState::Outside);
     }
-    let mut children = space.children_in(&spec.name, cidr);
-    if let Some((range, child)) = children.next() {
+    // A cell can be wider than the pool's range, and what lies beside that is another pool's.
+    let window = |&range: &Cidr| if range.contains(cidr) { cidr } else { range };
+    if let Some((range, child)) = ranges.clone().find_map(|range| space.children_in(&spec.name, window(range)).next()) {
         // The next one is not searched for, since all that lies below the first would come before it.
         let has_more = !range.contains(cidr);
         return Cell { cidr, state: CellState::Child, first: Some((range, child.spec().name.clone())), has_more };
@@ -62,8 +63,6 @@ fn cell(space: &Space, pool: &PoolState, cidr: Cidr, most_blocks: usize) -> Cell
     let before = cidr.first_bits().checked_sub(1).map(|bits| Cidr::from_bits(family, bits, family.width()));
     let next_free = || pool.free.rotate(&Wanted { family, length: family.width(), avoid: &avoid }, before);
     let has_room = || next_free().is_some_and(|address| cidr.contains(address));
-    // A cell can be wider than the pool's range, and what lies beside that is another pool's.
-    let window = |&range: &Cidr| if range.contains(cidr) { cidr } else { range };
     let held =
         Vec::from_iter(ranges.clone().flat_map(|range| space.held().overlapping(window(range))).take(most_blocks));
     if let Some(&(block, owner)) = held.first() {

@@ -14,7 +14,7 @@ use cidrd::{
 };
 use fastrand::Rng;
 
-use super::{Growth, Period, Place, PoolQuery};
+use super::{CellState, Growth, Period, Place, PoolQuery, TreeQuery};
 use crate::ledger::{Call, Facts, Ledger, OwnerKey};
 
 /// A plan within the 64 addresses at the bottom or the very top of each family.
@@ -269,6 +269,77 @@ fn the_count_of_cooling_blocks_follows_the_pools() {
         }
     }
     assert!(counted > 500, "too few blocks cooled down to tell: {counted}");
+}
+
+#[test]
+fn a_map_shows_each_address_as_the_facts_make_it() {
+    let mut seen = Vec::new();
+    for seed in 0..100 {
+        let plan = Plan::new(seed);
+        let facts = plan.ledger.backup();
+        for (spec, &range) in facts.pools.iter().flat_map(|it| iter::repeat(&it.spec).zip(&it.spec.ranges)) {
+            let has = |spec: &PoolSpec, address| spec.ranges.iter().any(|range| range.contains(address));
+            let holders = |address| facts.allocations().filter(move |it| it.cidrs().any(|it| it.contains(address)));
+            let expected = |address| match plan.state_of(address).map(|it| it.0) {
+                _ if !has(spec, address) => CellState::Outside,
+                _ if facts
+                    .pools
+                    .iter()
+                    .any(|it| it.spec.parent == Some(spec.name.clone()) && has(&it.spec, address)) =>
+                {
+                    CellState::Child
+                }
+                None if holders(address).count() > 1 => CellState::Conflict,
+                None => CellState::Held,
+                _ if facts.cooling().any(|block| block.cidr.contains(address)) => CellState::Cooling,
+                Some(AddressState::Free) => CellState::Free,
+                _ if spec.draining => CellState::Draining,
+                _ => CellState::Excluded,
+            };
+            let map = |window| plan.ledger.map("default", &spec.name, window).unwrap();
+            for cell in map(plan.whole(range.family())) {
+                let states = Vec::from_iter(addresses(cell.cidr).map(expected));
+                if cell.state == CellState::PartlyHeld {
+                    assert_eq!(states.iter().filter(|&&it| it == CellState::Free).count(), 1, "seed {seed}: {cell:?}");
+                } else {
+                    assert!(states.contains(&cell.state), "seed {seed}: {cell:?} is {states:?}");
+                }
+                seen.extend((!seen.contains(&cell.state)).then_some(cell.state));
+                for inner in has(spec, cell.cidr).then(|| map(cell.cidr)).into_iter().flatten() {
+                    assert_eq!(inner.state, expected(inner.cidr), "seed {seed}: {inner:?}");
+                }
+            }
+        }
+    }
+    assert_eq!(seen.len(), 9, "{seen:?}");
+}
+
+#[test]
+fn pages_and_collapsed_rows_of_the_tree_lead_to_each_visible_pool_once() {
+    for (seed, most) in (0..100).flat_map(|seed| iter::repeat(seed).zip([1, 3, 50])) {
+        let (ledger, is_bounded) = (Plan::new(seed).ledger, seed % 3 == 0);
+        let is_visible = |name: &str| !is_bounded || name < "pool-5";
+        let (mut found, mut pages) = (Vec::new(), vec![(None::<String>, None)]);
+        while let Some((pool, after)) = pages.pop() {
+            let query = TreeQuery { space: "default", pool: pool.as_deref(), after, most, is_bounded };
+            let tree = ledger.tree(&query, is_visible).unwrap();
+            assert!(tree.rows.len() <= most + usize::from(pool.is_some()), "seed {seed}");
+            let mut path = Vec::new();
+            for (at, row) in tree.rows.iter().enumerate() {
+                let PoolSpec { name, parent, .. } = &row.pool.spec;
+                path.truncate(row.depth as usize);
+                assert!(path.is_empty() || path.last().copied() == parent.as_ref(), "seed {seed}: {name}");
+                path.push(name);
+                found.extend((at > 0 || pool.is_none()).then(|| name.clone()));
+                pages.extend(row.is_collapsed.then(|| (Some(name.clone()), None)));
+            }
+            pages.extend(tree.end.map(|end| (pool, Some(end))));
+        }
+        found.sort();
+        let facts = ledger.backup();
+        let all = facts.pools.iter().map(|pool| pool.spec.name.clone());
+        assert_eq!(found, Vec::from_iter(all.filter(|name| is_visible(name))), "seed {seed}");
+    }
 }
 
 const TODAY: u32 = 1000;

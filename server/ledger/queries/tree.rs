@@ -4,9 +4,11 @@ use std::{collections::VecDeque, iter};
 
 use cidrd::{Cidr, Family, Pool};
 
-use crate::ledger::{Ledger, Refusal, pool_state::PoolState, space::Space, walk::first_after};
+use crate::ledger::{Ledger, Refusal, pool_state::PoolState, pool_weight, space::Space, walk::first_after};
 
 const MOST_ROWS: usize = 1000;
+/// A page takes no more pools once it passes this.
+const MOST_BYTES: usize = 2 << 20;
 /// After this many pools whose children did not fit, the rest stay collapsed.
 const MOST_MISSES: usize = 3;
 
@@ -56,8 +58,12 @@ impl Ledger {
             }
             parent => shown(parent, query.after).take(most + 1).collect(),
         };
-        let end = first.get(most).and(first.get(most - 1)).and_then(|last| lowest(last));
-        first.truncate(most);
+        let (mut count, mut bytes) = (0, 0);
+        while count < most.min(first.len()) && bytes < MOST_BYTES {
+            (count, bytes) = (count + 1, bytes + pool_weight(&first[count].pool));
+        }
+        let end = first.get(count).and_then(|_| lowest(first[count - 1]));
+        first.truncate(count);
 
         // Each pool, with where its children stand in this list once they are in it.
         let mut nodes = Vec::from_iter(first.iter().map(|&state| (state, 0..0)));
@@ -65,10 +71,12 @@ impl Ledger {
         while let Some(at) = waiting.pop_front().filter(|_| misses < MOST_MISSES) {
             let (start, room) = (nodes.len(), most - nodes.len());
             let below = Vec::from_iter(shown(Some(nodes[at].0), None).take(room + 1));
-            if below.len() > room {
+            let with_them = bytes + below.iter().map(|state| pool_weight(&state.pool)).sum::<usize>();
+            if below.len() > room || (!below.is_empty() && with_them > MOST_BYTES) {
                 misses += 1;
                 continue;
             }
+            bytes = with_them;
             nodes.extend(below.into_iter().map(|state| (state, 0..0)));
             nodes[at].1 = start..nodes.len();
             waiting.extend(start..nodes.len());

@@ -3,6 +3,8 @@
 const COLUMNS = 16;
 /** The least time between two loads of a page, so that a busy server is not asked without end. */
 const PACE_MS = 1000;
+/** After a load, a page rests this many times as long as that took, since a search can be costly. */
+const REST = 10;
 /** The server answers well within this, even if nothing changes. */
 const SILENCE_MS = 25000;
 
@@ -98,21 +100,26 @@ async function follow() {
   for (let url = main().dataset.live; url; url = main().dataset.live) {
     // A browser opens only six connections to a server, so a tab that nobody looks at must not keep one.
     while (document.hidden) await pause(PACE_MS);
+    let rest = PACE_MS;
     try {
       if (!isStale) say("Live");
-      const hasChanged = isStale || (await ask(url)).status !== 204;
+      const status = isStale ? 200 : (await ask(url)).status;
+      if (status !== 200 && status !== 204) throw new Error(`the server answered ${status}`);
+      const hasChanged = status === 200;
       while (hasChanged && isBusy()) {
         say("Changed; waiting for you");
         await pause(PACE_MS);
       }
+      const started = performance.now();
       if (hasChanged || main().querySelector("[data-outdated]")) await refresh();
+      rest = Math.max(rest, REST * (performance.now() - started));
       isStale = false;
       say("Live");
     } catch {
       isStale = true;
       say("Connection lost; this page may be out of date", true);
     }
-    await pause(PACE_MS);
+    await pause(rest);
   }
   say("");
 }

@@ -172,9 +172,8 @@ impl Values {
         let Subject::Allocation(held) = subject else { return };
         if kind == Kind::Edit {
             self.description.clone_from(&held.description);
-            self.labels = String::from_iter(
-                held.labels.iter().map(|(key, value)| format!("{key}={}\n", cidrd::cell::write(value))),
-            );
+            let on_one_line = |value| cidrd::cell::write(value).replace('\n', "\\u{a}");
+            self.labels = held.labels.iter().map(|(key, value)| format!("{key}={}\n", on_one_line(value))).collect();
         } else if self.ttl.is_empty() {
             self.ttl = string(held.expiry.map(|expiry| humantime::format_duration(expiry.ttl)));
         }

@@ -15,7 +15,7 @@ use axum::{
     response::{IntoResponse, Redirect},
 };
 use cidrd::{
-    Allocation, Outcome, Reason, ReleaseOutcome, proto,
+    Allocation, Cidr, OUT_OF_SCOPE, Outcome, PoolKind, Reason, ReleaseOutcome, Span, proto,
     text::{allocation_change, differences, joined},
     wire::{Decode, Encode, excerpt, listed, required},
 };
@@ -29,10 +29,14 @@ use self::{
 use super::{
     links::Links,
     page::{Frame, View, render},
-    rows::{EventRow, block, manager_of, manager_of_pool, minute},
+    rows::{EventRow, adjoin, block, manager_of, manager_of_pool, minute},
     visit::{Visit, decoded},
 };
 use crate::service::Error;
+
+/// The most pages of history that are read to tell what changed. In a busy pool, grants fill the first ones.
+const HISTORY_CALLS: usize = 64;
+const EVENTS_SHOWN: usize = 20;
 
 #[derive(Template)]
 #[template(path = "change.html")]
@@ -48,7 +52,6 @@ struct Page {
     fields: Vec<Field>,
     carried: Vec<(&'static str, String)>,
     preview: Option<Preview>,
-    /// For a form that has not been tried yet.
     command: String,
 }
 
@@ -176,7 +179,11 @@ impl Change {
                 self.links.owner(&held.owner)
             }
             Ok(Outcome::CreatePool(saved) | Outcome::UpdatePool(saved)) => self.links.pool(&saved.pool.spec.name),
-            Ok(_) => self.links.view("history", &[("owner", &self.values.owner)]),
+            Ok(_) => {
+                let block = if let Subject::Allocation(held) = &self.subject { held.blocks.first() } else { None };
+                let pool = block.and_then(|block| block.pool.as_deref()).filter(|&pool| pool != OUT_OF_SCOPE);
+                pool.map_or_else(|| self.links.plan(), |pool| self.links.pool(pool))
+            }
             Err(error) => return self.refuse(error).await,
         };
         Ok(Redirect::to(&next).into_response())
@@ -235,10 +242,18 @@ impl Change {
         let is_pool = matches!(self.subject, Subject::Pool(_));
         *if is_pool { &mut request.pool } else { &mut request.owner } =
             if is_pool { &self.values.pool } else { &self.values.owner }.clone();
-        let found = self.visit.call::<proto::ListHistoryResponse>(request).await.unwrap_or_default();
-        let (events, after) = (decoded(found.events, &found.epoch)?, self.values.revision.parse().unwrap_or(0));
-        let newer = events.iter().filter(|event| event.revision.number() > after && event.pool.is_some() == is_pool);
-        let events = newer.rev().take(20).map(|event| EventRow::new(&self.links, event)).collect();
+        let (mut newer, after) = (Vec::new(), self.values.revision.parse().unwrap_or(0));
+        for _ in 0..HISTORY_CALLS {
+            let found = self.visit.call::<proto::ListHistoryResponse>(request.clone()).await.unwrap_or_default();
+            let events = decoded(found.events, &found.epoch)?.into_iter();
+            newer.extend(events.filter(|event| event.revision.number() > after && event.pool.is_some() == is_pool));
+            newer.drain(..newer.len().saturating_sub(EVENTS_SHOWN));
+            request.page_token = found.next_page_token;
+            if request.page_token.is_empty() {
+                break;
+            }
+        }
+        let events = newer.iter().rev().map(|event| EventRow::new(&self.links, event)).collect();
         // The labels that were typed would undo the other change, unseen.
         self.values.fill_in(self.kind, &self.subject);
         self.values.mark_as_seen(&self.subject);
@@ -278,7 +293,14 @@ impl Change {
         let (space, pool) = (self.links.space.clone(), self.values.pool.clone());
         let request = proto::ListFreeBlocksRequest { space, pool, page_size: 12, ..Default::default() };
         let found: proto::ListFreeBlocksResponse = self.visit.call(request).await?;
-        Ok(decoded(found.blocks, &found.epoch)?.iter().map(|free| block(free.cidr)).collect())
+        let blocks = Vec::from_iter(decoded(found.blocks, &found.epoch)?.iter().map(|free| free.cidr));
+        // A pool of addresses grants no /29.
+        let grants_addresses = matches!(&self.subject, Subject::Pool(pool) if pool.spec.kind == PoolKind::Addresses);
+        let span = |run: &[Cidr]| Span::new(run.first()?.address(), run.last()?.last_address()).ok();
+        Ok(match grants_addresses {
+            true => blocks.chunk_by(|&a, &b| adjoin(a, b)).filter_map(span).map(|it| it.to_string()).collect(),
+            false => blocks.into_iter().map(block).collect(),
+        })
     }
 }
 

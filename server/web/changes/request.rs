@@ -101,7 +101,7 @@ impl Request {
 
 fn ttl(values: &Values) -> Result<Option<Duration>, Error> {
     let wrong = |_| invalid("Expires after", format!("{:?} is not a duration such as 30d", excerpt(&values.ttl)));
-    given(&values.ttl).map(|text| humantime::parse_duration(&text).map_err(wrong)).transpose()
+    given(&values.ttl).map(|text| cidrd::text::parse_duration(&text).map_err(wrong)).transpose()
 }
 
 /// A browser sends each line break as two characters.

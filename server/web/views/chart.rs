@@ -7,7 +7,7 @@ pub struct Chart {
     /// Empty with less than two days to show.
     pub points: String,
     pub top: String,
-    pub days: usize,
+    pub period: String,
     /// The same in words.
     pub summary: String,
 }
@@ -28,6 +28,7 @@ impl Chart {
         } else {
             format!("/{} blocks", usage.prefix_length)
         };
+        let period = if days == 1 { "1 day".into() } else { format!("{days} days") };
         Self {
             title: format!("{} {unit} in use", usage.family),
             points: if days == 0 {
@@ -36,11 +37,11 @@ impl Chart {
                 Vec::from_iter(levels.iter().enumerate().map(point)).join(" ")
             },
             top: number(top),
-            days,
             summary: match days {
                 0 => format!("{last} of {} now. A line appears after the pool's first day.", count(&usable)),
-                _ => format!("From {first} to {last} of {} in {days} day(s).", count(&usable)),
+                _ => format!("From {first} to {last} of {} in {period}.", count(&usable)),
             },
+            period,
         }
     }
 }

@@ -2,7 +2,12 @@
 
 use askama::Template;
 use axum::extract::{Path, Query};
-use cidrd::{PoolField, PoolSpec, pool_document::setting, proto, wire::required};
+use cidrd::{
+    PoolField, PoolSpec,
+    pool_document::setting,
+    proto,
+    wire::{given, required},
+};
 use http::StatusCode;
 use serde::Deserialize;
 
@@ -53,7 +58,9 @@ struct Page {
 }
 
 pub async fn show(visit: Visit, Path((space, name)): Path<(String, String)>, Query(question): Query<Question>) -> View {
-    let (pool, page_token) = (name.clone(), question.children.clone());
+    // To GetTree, no name means the whole space.
+    let pool = required("pool", given(&name))?;
+    let page_token = question.children.clone();
     let tree: proto::GetTreeResponse =
         visit.call(proto::GetTreeRequest { space: space.clone(), pool, page_size: ROWS / 2, page_token }).await?;
     let mut frame = visit.frame(&name, &space).await?;

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use askama::Template;
 use axum::extract::{Path, Query};
 use cidrd::{
-    AddressState, Cidr, Unheld, proto, text,
-    wire::{Decode, excerpt, string},
+    AddressState, Cidr, Unheld, proto,
+    wire::{Decode, excerpt, listed, string},
 };
 use http::StatusCode;
 use serde::Deserialize;
@@ -121,7 +121,7 @@ fn pools(links: &Links, messages: Vec<proto::Pool>, epoch: &str) -> Result<Vec<(
     let mut pools = decoded(messages, epoch)?;
     pools.sort_by_key(|pool| pool.spec.ranges.iter().min().copied());
     let row = |cidrd::Pool { spec, .. }: &cidrd::Pool| {
-        (pool_link(links, Some(&spec.name)), excerpt(&text::joined(&spec.ranges)), excerpt(&spec.description))
+        (pool_link(links, Some(&spec.name)), excerpt(&listed(&spec.ranges)), excerpt(&spec.description))
     };
     Ok(pools.iter().map(row).collect())
 }

@@ -136,7 +136,7 @@ pub mod duration {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
         let (expected, parse) =
-            ("a duration with its unit, such as 10m", |text: &str| humantime::parse_duration(text).ok());
+            ("a duration with its unit, such as 10m", |text: &str| crate::text::parse_duration(text).ok());
         Ok(deserializer.deserialize_any(Scalar { expected, parse })?.unwrap_or_default())
     }
 
