@@ -157,7 +157,7 @@ test("each change is shown first, and its command does the same on a twin server
     await follow(page, action);
     for (const [label, value] of Object.entries(fields)) await page.getByLabel(label, { exact: true }).fill(value);
     if (action !== "Release") await press(page, "Preview");
-    await page.locator(".preview").getByText(effect).waitFor();
+    await page.locator(".preview ul").getByText(effect).waitFor();
     assert.equal(state(server), before, "a preview changed something");
     twin.shell(await page.locator("#command").textContent());
     await Promise.all([page.waitForURL((url) => !url.pathname.includes("/change/")), press(page, button)]);
