@@ -290,7 +290,7 @@ async fn a_long_list_is_printed_whole_and_a_narrow_question_fetches_one_page() {
         ("list --owner o1", 1),
         ("tree 10.0.3.0/24", 1),
         ("map empty", 1),
-        ("check", 4),
+        ("check", 3 + cidrd::findings::LEAK_PREFIXES.len()),
     ] {
         let before = pages();
         server.ctl(command).ok();
