@@ -1,6 +1,6 @@
 //! ListForecasts.
 
-use std::{collections::HashMap, mem::take, ops::Range, time::SystemTime};
+use std::{mem::take, ops::Range, time::SystemTime};
 
 use cidrd::{Forecast, Pool, Revision, Usage, proto, wire::Encode};
 use tokio::sync::OwnedMutexGuard;
@@ -96,25 +96,16 @@ impl Forecaster {
 
     /// One for each family of each pool.
     pub fn forecasts(&self, pools: &[&Pool], days: u32) -> Vec<Forecast> {
-        let each = pools.iter().zip(self.periods(pools, days));
-        let usages = each.flat_map(|(pool, period)| pool.usage.iter().map(move |usage| (pool, usage, period.clone())));
-        usages.map(|(pool, usage, period)| self.trends.growth.forecast(pool, usage, &period)).collect()
+        let usages = pools.iter().flat_map(|pool| pool.usage.iter().map(move |usage| (pool, usage)));
+        usages.map(|(pool, usage)| self.trends.growth.forecast(pool, usage, &self.period(pool, days))).collect()
     }
 
     pub fn past_use<'a>(&self, pool: &'a Pool) -> Vec<(&'a Usage, Vec<f64>)> {
-        let period = &self.periods(&[pool], MOST_DAYS)[0];
-        pool.usage.iter().map(|usage| (usage, self.trends.growth.past_use(pool, usage, period))).collect()
+        let period = self.period(pool, MOST_DAYS);
+        pool.usage.iter().map(|usage| (usage, self.trends.growth.past_use(pool, usage, &period))).collect()
     }
 
-    /// Each starts after the latest event that history has lost about its pool.
-    fn periods(&self, pools: &[&Pool], days: u32) -> Vec<Period<'_>> {
-        let keys = pools.iter().map(|pool| (&*pool.spec.space, &*pool.spec.name));
-        let mut since: HashMap<_, _> = keys.clone().map(|key| (key, self.view.since_unix_nanos())).collect();
-        for (space, pool, nanos) in
-            self.view.trimmed_times().filter(|&(.., nanos)| nanos > self.view.since_unix_nanos())
-        {
-            since.entry((space, pool)).and_modify(|latest| *latest = nanos.max(*latest));
-        }
-        keys.map(|key| Period { now: self.now, days, since: record::time(since[&key]), gaps: &self.gaps }).collect()
+    fn period(&self, Pool { spec, .. }: &Pool, days: u32) -> Period<'_> {
+        Period { now: self.now, days, since: self.view.complete_since(&spec.space, &spec.name), gaps: &self.gaps }
     }
 }

@@ -36,8 +36,8 @@ pub struct Growth {
     pools: HashMap<PoolKey, Record>,
     /// The minute of the latest event.
     minute: u64,
-    /// By caller and pool, the events of that minute that may yet turn out to be a burst.
-    recorded: HashMap<(String, PoolKey), Recorded>,
+    /// By pool and caller, the events of that minute that may yet turn out to be a burst.
+    recorded: HashMap<PoolKey, HashMap<String, Recorded>>,
     pruned_on: Day,
 }
 
@@ -101,7 +101,8 @@ impl Growth {
             _ => {
                 let mut seen = BTreeSet::new();
                 for (pool, family, addresses) in steps {
-                    let recorded = self.recorded.entry((event.caller.clone(), pool.clone())).or_default();
+                    let recorded =
+                        self.recorded.entry(pool.clone()).or_default().entry(event.caller.clone()).or_default();
                     recorded.events += usize::from(seen.insert(pool));
                     *recorded.addresses.entry(family).or_default() += addresses;
                 }
@@ -113,11 +114,13 @@ impl Growth {
     pub fn advance(&mut self, now: SystemTime) {
         let minute = seconds(now) / 60;
         if minute != self.minute {
-            for ((_, pool), Recorded { events, addresses }) in std::mem::take(&mut self.recorded) {
+            for (pool, by_caller) in std::mem::take(&mut self.recorded) {
                 let record = self.pools.entry(pool).or_default();
-                let days = if events > MOST_RECORDED_IN_A_MINUTE { &mut record.bursts } else { &mut record.net };
-                for (family, addresses) in addresses {
-                    *days.entry((family, self.minute * 60 / DAY_SECONDS)).or_default() += addresses;
+                for Recorded { events, addresses } in by_caller.into_values() {
+                    let days = if events > MOST_RECORDED_IN_A_MINUTE { &mut record.bursts } else { &mut record.net };
+                    for (family, addresses) in addresses {
+                        *days.entry((family, self.minute * 60 / DAY_SECONDS)).or_default() += addresses;
+                    }
                 }
             }
             self.minute = minute;
@@ -143,8 +146,8 @@ impl Growth {
     pub fn past_use(&self, Pool { spec, .. }: &Pool, usage: &Usage, period: &Period) -> Vec<f64> {
         let (key, family, today) = ((spec.space.clone(), spec.name.clone()), usage.family, day(period.now));
         let record = self.pools.get(&key);
-        let unsettled = self.recorded.iter().filter(|((_, pool), _)| *pool == key);
-        let unsettled: f64 = unsettled.filter_map(|(_, recorded)| recorded.addresses.get(&family)).sum();
+        let unsettled = self.recorded.get(&key).into_iter().flat_map(HashMap::values);
+        let unsettled: f64 = unsettled.filter_map(|recorded| recorded.addresses.get(&family)).sum();
         let change = |on: Day| {
             let days = record.into_iter().flat_map(|record| [&record.net, &record.bursts]);
             let settled: f64 = days.filter_map(|days| days.get(&(family, on))).sum();

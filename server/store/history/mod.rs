@@ -206,6 +206,7 @@ impl History {
     }
 
     fn add_up(&mut self) {
+        self.state.index_trimmed();
         let pools = || self.state.pools.values().map(|pool| &pool.record);
         self.archived = Size { events: pools().map(|it| it.events).sum(), bytes: pools().map(|it| it.bytes).sum() };
         self.oldest_unix_nanos = pools().filter(|it| it.events > 0).map(|it| it.oldest_unix_nanos).min();

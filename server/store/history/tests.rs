@@ -182,6 +182,23 @@ fn a_busy_pool_is_trimmed_and_a_quiet_one_keeps_its_past() {
 }
 
 #[test]
+fn a_pool_lacks_what_was_trimmed_from_the_other_pool_of_a_dual_stack_owner() {
+    let mut rig = Rig::new(20, usize::MAX, Duration::MAX);
+    let six = PoolSpec::new("six", ["fd00::/48".parse().unwrap()]);
+    rig.change(|ledger, call| drop(ledger.create_pool(call, six.into()).unwrap()));
+    let (early, blocks) = (rig.now, ["10.0.0.17/32", "fd00::/64"].map(|it| it.parse().unwrap()));
+    for _ in 0..30 {
+        rig.change(|ledger, call| drop(ledger.adopt(call, &AdoptRequest::new("pod", blocks)).unwrap()));
+        rig.change(|ledger, call| drop(ledger.release(call, &ReleaseRequest::new("pod"))));
+    }
+    for _ in 0..2 {
+        let [quiet, busy, six] = ["quiet", "busy", "six"].map(|pool| rig.view().complete_since("default", pool));
+        assert!(quiet < early && early < busy && busy == six);
+        rig.restart();
+    }
+}
+
+#[test]
 fn a_change_under_a_clock_that_jumped_spoils_no_other_time() {
     let (mut rig, address) = (Rig::new(3000, usize::MAX, Duration::MAX), "10.0.0.1/32".parse().unwrap());
     let fill = |rig: &mut Rig, count: usize| {

@@ -3,7 +3,7 @@
 //! The archive is not a snapshot: a trim can take events away during a read. So read first, and then ask the latest
 //! view how far back history reaches.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{collections::HashMap, sync::Arc, time::SystemTime};
 
 use cidrd::{
     Change, Cidr, Event, Filter, Revision,
@@ -35,6 +35,8 @@ pub struct View {
     epoch: Revision,
     pub(super) floor: Arc<Floor>,
     pub(super) pools: imbl::OrdMap<PoolKey, Arc<Pool>>,
+    /// By pool, up to when events about it may have been trimmed from another pool's history.
+    trimmed_elsewhere: Arc<HashMap<PoolKey, u64>>,
     pub(super) tail: imbl::Vector<Arc<Event>>,
 }
 
@@ -115,7 +117,8 @@ impl View {
             pool.set_reach(reach)?;
             pools.insert(key, Arc::new(pool));
         }
-        Ok(Self { reader, generation, epoch, floor: floor.into(), pools, tail: imbl::Vector::new() })
+        let (trimmed_elsewhere, tail) = Default::default();
+        Ok(Self { reader, generation, epoch, floor: floor.into(), pools, trimmed_elsewhere, tail })
     }
 
     pub fn epoch(&self) -> &str {
@@ -143,12 +146,22 @@ impl View {
             .collect()
     }
 
-    /// A space, a pool, and the time of an event about it that was trimmed. The latest of each pool is among them.
-    pub fn trimmed_times(&self) -> impl Iterator<Item = (&str, &str, u64)> {
-        self.pools.values().filter(|pool| pool.record.reach.revision > 0).flat_map(|pool| {
-            let PoolHistory { space, pool, reach, .. } = &pool.record;
-            reach.other_pools.iter().chain([pool]).map(|pool| (&**space, &**pool, reach.unix_nanos))
-        })
+    /// History has every event about a pool from this time on.
+    pub fn complete_since(&self, space: &str, pool: &str) -> SystemTime {
+        let key = (space.to_owned(), pool.to_owned());
+        let own = self.pools.get(&key).map(|pool| pool.record.reach.unix_nanos);
+        time(own.into_iter().chain(self.trimmed_elsewhere.get(&key).copied()).fold(self.floor.unix_nanos, u64::max))
+    }
+
+    pub(super) fn index_trimmed(&mut self) {
+        let mut index = HashMap::<PoolKey, u64>::new();
+        for PoolHistory { space, reach, .. } in self.pools.values().map(|pool| &pool.record) {
+            for other in &reach.other_pools {
+                let latest = index.entry((space.clone(), other.clone())).or_default();
+                *latest = reach.unix_nanos.max(*latest);
+            }
+        }
+        self.trimmed_elsewhere = index.into();
     }
 
     /// Every event that passes a filter is there from this time on, and after this revision.
