@@ -91,6 +91,15 @@ impl Pods {
         self.0.allocate(request).await.unwrap();
     }
 
+    pub async fn grant_together(mut self, numbers: Range<u64>) {
+        let grant = |number| {
+            let request = proto::AllocateRequest { owner: owner(number), pool: "pods".into(), ..Default::default() };
+            proto::Operation { request: Some(proto::operation::Request::Allocate(request)) }
+        };
+        let operations = numbers.map(grant).collect();
+        self.0.transact(proto::TransactRequest { operations, validate_only: false }).await.unwrap();
+    }
+
     pub async fn free(mut self, number: u64) {
         let reply = self.0.release(proto::ReleaseRequest { owner: owner(number), ..Default::default() }).await.unwrap();
         assert_eq!(reply.get_ref().outcome(), proto::ReleaseOutcome::Released);
@@ -105,6 +114,10 @@ impl Pods {
         let pods = self.clone();
         time(CALLERS, numbers, move |number| pods.clone().free(number)).await;
     }
+}
+
+pub async fn first_release(flags: &str) -> Server {
+    Server::start_program(&std::env::var("CIDRD_FIRST_RELEASE").expect("use benches/run"), None, flags).await
 }
 
 pub async fn assert_sound(server: &Server, owners: u64) {

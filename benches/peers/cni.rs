@@ -1,64 +1,54 @@
-//! ADD in both modes, by turns with the real host-local.
+//! ADD in each set-up, by turns with the real host-local.
 
-use std::{
-    collections::HashSet,
-    env,
-    io::Write,
-    process::{Command, Stdio},
-    time::Instant,
-};
+use std::{collections::HashSet, env};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     RUNS,
+    plugins::{Plugin, as_the_chart_sets_it_up},
     report::{Report, Target},
-    support::{Server, plugin::PLUGIN},
+    support::{Server, pki::Authority, plugin::PLUGIN},
 };
 
-const FILLS: [usize; 2] = [110, 1000];
+/// As many as a kubelet runs by default. host-local gets slower with each.
+const PODS: usize = 110;
+const SET_UPS: [(&str, f64); 4] =
+    [("as the chart sets it up", 1.0), ("over TLS", 1.5), ("without TLS", 1.0), ("from the Node's block", 1.0)];
 
-/// The address, and the milliseconds from the start of the process to its end.
-fn call(program: &str, ipam: &Value, container: usize) -> (String, f64) {
-    let config = json!({"cniVersion": "1.0.0", "name": "bench", "ipam": ipam}).to_string();
-    let mut command = Command::new(program);
-    command.env_clear().envs([
-        ("CNI_COMMAND", "ADD"),
-        ("CNI_IFNAME", "eth0"),
-        ("CNI_NETNS", "/none"),
-        ("CNI_PATH", "/none"),
-    ]);
-    command.env("CNI_CONTAINERID", format!("pod-{container}")).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let started = Instant::now();
-    let mut call = command.spawn().unwrap();
-    call.stdin.take().unwrap().write_all(config.as_bytes()).unwrap();
-    let output = call.wait_with_output().unwrap();
-    let elapsed = started.elapsed().as_secs_f64() * 1000.0;
-    let result: Value = serde_json::from_slice(&output.stdout).unwrap();
-    (result["ips"][0]["address"].as_str().unwrap_or_else(|| panic!("{program}: {result}")).to_owned(), elapsed)
-}
-
-/// The time of every ADD: host-local's, and then each mode's.
-async fn fill() -> [Vec<f64>; 3] {
-    let host_local = env::var("CIDRD_HOST_LOCAL").expect("use benches/run");
-    let server = Server::start("").await;
-    server.ctl("pool create addresses 10.1.0.0/20 --kind addresses").ok();
-    server.ctl("pool create blocks 10.2.0.0/16 --ipv4-prefix-length 20").ok();
-    let path = |name| server.scratch.path().join(name);
-    let rivals = [
-        (&*host_local, json!({"type": "host-local", "subnet": "10.0.0.0/20", "dataDir": path("a")})),
-        (PLUGIN, json!({"server": server.url(), "pool": "addresses", "dataDir": path("b")})),
-        (PLUGIN, json!({"server": server.url(), "pool": "blocks", "dataDir": path("c"), "mode": "node-block"})),
+/// The mean milliseconds of each set-up's ADD, and last those of host-local's.
+async fn fill() -> [f64; 5] {
+    let (files, chart_files) = (Authority::new(), Authority::new());
+    let (chart, _server, _host) = as_the_chart_sets_it_up(&chart_files).await;
+    let plain = Server::start("--pool blocks=10.2.0.0/16").await;
+    plain.ctl("pool create addresses 10.3.0.0/24 --kind addresses").ok();
+    let secret = "secret".repeat(6);
+    let (token, socket) = (files.write("token", &secret), format!("unix:{}", files.path("socket")));
+    let access = files.write("access", &format!("callers: [{{name: host, role: allocator, token: {secret}}}]"));
+    let tls =
+        Server::start(&format!("{} --access-file {access} --listen {socket}", files.flags("tls-", "cidrd"))).await;
+    tls.ctl(&format!("pool create addresses 10.4.0.0/24 --kind addresses --server {socket}")).ok();
+    let ours = |ipam| Plugin { program: PLUGIN.into(), ipam };
+    let plugins = [
+        chart,
+        ours(json!({
+            "server": format!("https://{}", tls.address), "serverName": "cidrd", "caFile": files.path("ca.crt"),
+            "tokenFile": token, "pool": "addresses", "dataDir": files.path("a"),
+        })),
+        ours(json!({"server": plain.url(), "pool": "addresses", "dataDir": files.path("b")})),
+        ours(json!({"server": plain.url(), "pool": "blocks", "dataDir": files.path("c"), "mode": "node-block"})),
+        Plugin {
+            program: env::var("CIDRD_HOST_LOCAL").expect("use benches/run"),
+            ipam: json!({"type": "host-local", "subnet": "10.0.0.0/24", "dataDir": files.path("d")}),
+        },
     ];
-    let (mut times, mut given) = (<[Vec<f64>; 3]>::default(), HashSet::new());
-    for container in 0..FILLS[1] {
-        for at in (0..3).map(|turn| (turn + container) % 3) {
-            let (address, milliseconds) = call(rivals[at].0, &rivals[at].1, container);
-            assert!(given.insert(address), "an address was given twice");
-            times[at].push(milliseconds);
+    let (mut means, mut given) = ([0.0; 5], HashSet::new());
+    for pod in 0..PODS {
+        for at in (0..plugins.len()).map(|turn| (turn + pod) % plugins.len()) {
+            means[at] += plugins[at].time([format!("pod-{pod}")].into_iter(), &mut given) / PODS as f64;
         }
     }
-    times
+    means
 }
 
 pub async fn add(report: &mut Report) {
@@ -66,11 +56,8 @@ pub async fn add(report: &mut Report) {
     for _ in 0..RUNS {
         runs.push(fill().await);
     }
-    for (at, mode) in [(1, "cluster-wide"), (2, "node-block")] {
-        for count in FILLS {
-            let mean = |times: &[f64]| times[..count].iter().sum::<f64>() / count as f64;
-            let means = runs.iter().map(|run| (mean(&run[at]), mean(&run[0])));
-            report.add(&format!("CNI ADD, {mode}, filling to {count}, ms"), "host-local", Target::AtMost(1.0), means);
-        }
+    for (at, (set_up, target)) in SET_UPS.into_iter().enumerate() {
+        let pairs = runs.iter().map(|means| (means[at], means[SET_UPS.len()]));
+        report.add(&format!("CNI ADD {set_up}, ms"), "host-local", Target::AtMost(target), pairs);
     }
 }

@@ -7,6 +7,7 @@ mod cni;
 mod history;
 mod on_etcd;
 mod plan;
+mod plugins;
 mod race;
 mod report;
 mod scale;
@@ -25,10 +26,9 @@ mod store {
 use report::Report;
 
 const RUNS: usize = 5;
-const PARTS: [&str; 15] = [
+const PARTS: [&str; 14] = [
     "race",
     "real-nodes",
-    "as-shipped",
     "claims",
     "allocate",
     "full-pool",
@@ -50,9 +50,8 @@ async fn main() {
     let mut report = Report::start();
     for part in PARTS.into_iter().filter(|part| chosen.is_empty() || chosen.iter().any(|it| it == part)) {
         match part {
-            "race" => race::without_limits(&mut report).await,
+            "race" => race::with_bare_nodes(&mut report).await,
             "real-nodes" => race::with_real_nodes(&mut report).await,
-            "as-shipped" => race::as_shipped(&mut report).await,
             "claims" => claims::five_thousand(&mut report).await,
             "allocate" => speed::allocate(&mut report).await,
             "full-pool" => speed::full_pool(&mut report).await,

@@ -45,7 +45,7 @@ pub async fn allocate(report: &mut Report) {
         runs.push((Pods(server.raw()).allocate(CALLERS, fresh(COUNT)).await.rate(), direct.rate()));
         assert_sound(&server, COUNT).await;
     }
-    report.add("Allocate on etcd, 64 at once, calls/s", "a transaction for each", Target::AtLeast(2.0), runs);
+    report.add("Allocate on etcd, 64 at once, calls/s", "a transaction for each", Target::AtLeast(2.5), runs);
 }
 
 pub async fn failover(report: &mut Report) {

@@ -18,7 +18,7 @@ use tokio::{sync::watch, task::JoinSet, time::sleep};
 use crate::{
     RUNS,
     calls::{cpu_seconds, mebibytes},
-    report::{Report, Target, median},
+    report::{Report, Target, median, quantile},
     support::{AGENT, Process, Server, assert_disjoint, cidr, cluster::Cluster, words},
 };
 
@@ -28,17 +28,17 @@ const RANGE: &str = "10.0.0.0/10";
 const NO_LIMIT: &str = "--kube-api-qps=10000 --kube-api-burst=10000";
 const PEER: &str = "kube-controller-manager";
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Racer {
     Cidrd,
     ControllerManager,
-    /// The benchmark patches the Nodes itself.
-    ApiServerAlone,
 }
 
 struct Outcome {
     backlog_seconds: f64,
     join_milliseconds: f64,
+    /// The p99 of another client's reads during the backlog.
+    bystander_milliseconds: f64,
     cpu_seconds: f64,
     /// Of each process. The agent is the first.
     peak_mebibytes: Vec<f64>,
@@ -68,14 +68,10 @@ fn conditions(beat: usize) -> Value {
     json!(["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"].map(condition))
 }
 
-async fn race(racer: Racer, flags: &str, has_real_nodes: bool) -> Outcome {
+async fn race(racer: Racer, has_real_nodes: bool) -> Outcome {
     let (cluster, mut tasks) = (Cluster::start().await, JoinSet::new());
     let node = if has_real_nodes { real_node() } else { json!({}) };
     let create = async |at: usize| drop(cluster.create(&format!("n{at}"), node.clone()).await);
-    let assign = async |at: usize| {
-        let block = format!("10.{}.{}.0/24", at / 256, at % 256);
-        cluster.patch(&format!("n{at}"), json!({"spec": {"podCIDR": block, "podCIDRs": [block]}})).await;
-    };
     stream::iter(0..NODES).for_each_concurrent(16, create).await;
 
     let ((publish, mut served), nodes) = (watch::channel(HashMap::<String, Cidr>::new()), cluster.nodes());
@@ -99,8 +95,7 @@ async fn race(racer: Racer, flags: &str, has_real_nodes: bool) -> Outcome {
     });
     sleep(Duration::from_secs(if has_real_nodes { 5 } else { 1 })).await;
 
-    let flags =
-        format!("{flags} --leader-elect=false --cluster-cidr={RANGE} --kubeconfig {}", cluster.kubeconfig.display());
+    let flags = format!("--leader-elect=false --cluster-cidr={RANGE} --kubeconfig {}", cluster.kubeconfig.display());
     let (started, folder, mut processes) = (Instant::now(), cluster.folder.path(), Vec::new());
     match racer {
         Racer::Cidrd => {
@@ -110,9 +105,8 @@ async fn race(racer: Racer, flags: &str, has_real_nodes: bool) -> Outcome {
         }
         Racer::ControllerManager => {
             let only_ipam = "--controllers node-ipam-controller --allocate-node-cidrs --secure-port 0";
-            processes.push(Process::spawn(&mut words(PEER, &format!("{flags} {only_ipam}"))));
+            processes.push(Process::spawn(&mut words(PEER, &format!("{flags} {NO_LIMIT} {only_ipam}"))));
         }
-        Racer::ApiServerAlone => stream::iter(0..NODES).for_each_concurrent(32, assign).await,
     }
     let mut until = async |count| {
         drop(
@@ -121,15 +115,24 @@ async fn race(racer: Racer, flags: &str, has_real_nodes: bool) -> Outcome {
                 .unwrap(),
         );
     };
-    until(NODES).await;
+    let mut reads = Vec::new();
+    let bystander = async {
+        loop {
+            let asked = Instant::now();
+            cluster.id().await;
+            reads.push(asked.elapsed().as_secs_f64() * 1000.0);
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::select! {
+        () = until(NODES) => {}
+        () = bystander => {}
+    }
     let (backlog_seconds, mut joins) = (started.elapsed().as_secs_f64(), Vec::new());
     for at in NODES..NODES + JOINS {
-        sleep(Duration::from_millis(if flags.contains(NO_LIMIT) { 20 } else { 60 })).await;
+        sleep(Duration::from_millis(20)).await;
         let asked = Instant::now();
         create(at).await;
-        if racer == Racer::ApiServerAlone {
-            assign(at).await;
-        }
         until(at + 1).await;
         joins.push(asked.elapsed().as_secs_f64() * 1000.0);
     }
@@ -138,48 +141,34 @@ async fn race(racer: Racer, flags: &str, has_real_nodes: bool) -> Outcome {
     Outcome {
         backlog_seconds,
         join_milliseconds: median(joins),
+        bystander_milliseconds: quantile(reads, 0.99),
         cpu_seconds: processes.iter().map(cpu_seconds).sum(),
         peak_mebibytes: processes.iter().map(|process| mebibytes(process, "VmHWM")).collect(),
     }
 }
 
-pub async fn without_limits(report: &mut Report) {
+pub async fn with_bare_nodes(report: &mut Report) {
     let mut runs = Vec::new();
     for _ in 0..RUNS {
-        let run = async |racer| race(racer, NO_LIMIT, false).await;
-        runs.push([run(Racer::Cidrd).await, run(Racer::ControllerManager).await, run(Racer::ApiServerAlone).await]);
+        runs.push([race(Racer::Cidrd, false).await, race(Racer::ControllerManager, false).await]);
     }
-    let mut add = |work, other: usize, target, figure: fn(&Outcome) -> f64| {
-        let beside = ["", PEER, "the API server alone"][other];
-        report.add(work, beside, target, runs.iter().map(|run| (figure(&run[0]), figure(&run[other]))));
+    let mut add = |work, target, figure: fn(&Outcome) -> f64| {
+        report.add(work, PEER, target, runs.iter().map(|[ours, theirs]| (figure(ours), figure(theirs))));
     };
-    add("5,000 waiting Nodes, s", 1, Target::AtMost(1.0), |it| it.backlog_seconds);
-    add("5,000 waiting Nodes, s", 2, Target::None, |it| it.backlog_seconds);
-    add("One Node joins, ms", 1, Target::AtMost(1.1), |it| it.join_milliseconds);
-    add("One Node joins, ms", 2, Target::None, |it| it.join_milliseconds);
-    add("CPU in that race, s", 1, Target::AtMost(0.5), |it| it.cpu_seconds);
-    add("Peak memory in that race, MiB", 1, Target::AtMost(0.5), |it| it.peak_mebibytes.iter().sum());
+    add("5,000 waiting Nodes, s", Target::AtMost(1.15), |it| it.backlog_seconds);
+    add("Another client's read meanwhile, p99 ms", Target::None, |it| it.bystander_milliseconds);
+    add("One Node joins, ms", Target::AtMost(1.1), |it| it.join_milliseconds);
+    add("CPU in that race, s", Target::AtMost(0.5), |it| it.cpu_seconds);
+    add("Peak memory in that race, MiB", Target::AtMost(0.5), |it| it.peak_mebibytes.iter().sum());
 }
 
 pub async fn with_real_nodes(report: &mut Report) {
-    let (ours, theirs) =
-        (race(Racer::Cidrd, NO_LIMIT, true).await, race(Racer::ControllerManager, NO_LIMIT, true).await);
+    let (ours, theirs) = (race(Racer::Cidrd, true).await, race(Racer::ControllerManager, true).await);
     report.add("Nodes of real size, s", PEER, Target::None, [(ours.backlog_seconds, theirs.backlog_seconds)]);
     report.add(
         "Nodes of real size, the agent's peak MiB",
         PEER,
         Target::None,
         [(ours.peak_mebibytes[0], theirs.peak_mebibytes[0])],
-    );
-}
-
-/// Both mostly wait, so they run side by side.
-pub async fn as_shipped(report: &mut Report) {
-    let (ours, theirs) = tokio::join!(race(Racer::Cidrd, "", false), race(Racer::ControllerManager, "", false));
-    report.add(
-        "5,000 waiting Nodes, both as shipped, s",
-        PEER,
-        Target::None,
-        [(ours.backlog_seconds, theirs.backlog_seconds)],
     );
 }

@@ -14,13 +14,16 @@ use tokio::task::JoinSet;
 
 use crate::{
     RUNS,
-    calls::{CALLERS, Pods, assert_sound, fresh, mebibytes, time},
+    calls::{CALLERS, Pods, assert_sound, cpu_seconds, first_release, fresh, mebibytes, time},
     report::{Report, Target},
     support::{Server, run, words},
 };
 
 async fn filled(owners: u64) -> (Server, u64) {
-    let server = Server::start("").await;
+    fill(Server::start("").await, owners).await
+}
+
+async fn fill(server: Server, owners: u64) -> (Server, u64) {
     server.ctl("pool create pods 10.0.0.0/8 --kind addresses").ok();
     let numbers = fresh(owners);
     Pods(server.raw()).allocate(8 * CALLERS, numbers.clone()).await;
@@ -40,15 +43,19 @@ const FIGURES: [(&str, Target); 6] = [
     ("a page of 500, µs", Target::AtMost(1.5)),
 ];
 
-async fn figures(server: &mut Server, owners: u64) -> [f64; 6] {
+/// The seconds until it serves, its CPU seconds by then, and its MiB.
+async fn restart(server: &mut Server) -> [f64; 3] {
     server.process.terminate().await;
     let started = Instant::now();
     server.respawn();
     while !server.process.log().contains("serving") {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
-    let (start_up, memory, pods) =
-        (started.elapsed().as_secs_f64(), mebibytes(&server.process, "VmRSS"), Pods(server.raw()));
+    [started.elapsed().as_secs_f64(), cpu_seconds(&server.process), mebibytes(&server.process, "VmRSS")]
+}
+
+async fn figures(server: &mut Server, owners: u64) -> [f64; 6] {
+    let ([start_up, _, memory], pods) = (restart(server).await, Pods(server.raw()));
     let numbers = fresh(10_000);
     let allocate = pods.allocate(CALLERS, numbers.clone()).await;
     pods.release(numbers).await;
@@ -73,6 +80,7 @@ async fn figures(server: &mut Server, owners: u64) -> [f64; 6] {
 
 pub async fn million(report: &mut Report) {
     let ((mut large, _), (mut small, _)) = (filled(1_000_000).await, filled(100_000).await);
+    beside_the_first_release(report, &mut large).await;
     let mut runs = Vec::new();
     for _ in 0..RUNS {
         runs.push((figures(&mut large, 1_000_000).await, figures(&mut small, 100_000).await));
@@ -88,6 +96,19 @@ pub async fn million(report: &mut Report) {
     during_export(report, &large).await;
     assert_sound(&large, 1_000_000).await;
     assert_sound(&small, 100_000).await;
+}
+
+async fn beside_the_first_release(report: &mut Report, server: &mut Server) {
+    let ((mut first, _), mut runs) = (fill(first_release("").await, 1_000_000).await, Vec::new());
+    for _ in 0..RUNS {
+        runs.push((restart(server).await, restart(&mut first).await));
+    }
+    for (at, figure) in ["start-up, s", "start-up, CPU s"].into_iter().enumerate() {
+        let pairs = runs.iter().map(|(ours, theirs)| (ours[at], theirs[at]));
+        report.add(&format!("A million allocations, {figure}"), "the first release", Target::AtMost(0.5), pairs);
+    }
+    let memory = runs.iter().map(|(ours, _)| (ours[2], 300.0));
+    report.add("A million allocations, memory, MiB", "the limit", Target::AtMost(1.0), memory);
 }
 
 async fn during_export(report: &mut Report, server: &Server) {

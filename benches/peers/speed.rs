@@ -5,32 +5,38 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::{
     RUNS,
-    calls::{CALLERS, Pods, assert_sound, fresh, time},
+    calls::{CALLERS, Pods, assert_sound, first_release, fresh, time},
     report::{Report, Target},
     support::Server,
 };
 
 pub async fn allocate(report: &mut Report) {
-    for (callers, count, target) in [(CALLERS, 30_000, Target::AtLeast(0.5)), (1, 2000, Target::None)] {
-        let mut runs = Vec::new();
-        for _ in 0..RUNS {
-            let server = Server::start("--pool pods=10.0.0.0/8").await;
-            let health = HealthClient::new(server.channel());
-            let check = move |_| {
-                let mut health = health.clone();
-                async move { health.check(HealthCheckRequest::default()).await.unwrap() }
-            };
-            let empty = time(callers, 0..count, check).await;
-            runs.push((Pods(server.raw()).allocate(callers, fresh(count)).await, empty));
-            assert_sound(&server, count).await;
-        }
-        let work = format!("Allocate, {callers} at once");
-        report.add(&format!("{work}, calls/s"), "an empty RPC", target, runs.iter().map(|(a, b)| (a.rate(), b.rate())));
-        for (name, share) in [("p50", 0.5), ("p99", 0.99)] {
-            let latencies = runs.iter().map(|(a, b)| (a.latency(share), b.latency(share)));
-            report.add(&format!("{work}, {name} ms"), "an empty RPC", Target::None, latencies);
-        }
+    const POOL: &str = "--pool pods=10.0.0.0/8";
+    const COUNT: u64 = 30_000;
+    let (mut many, mut together, mut lone) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..RUNS {
+        let server = Server::start(POOL).await;
+        let health = HealthClient::new(server.channel());
+        let check = move |_| {
+            let mut health = health.clone();
+            async move { health.check(HealthCheckRequest::default()).await.unwrap() }
+        };
+        let empty = time(CALLERS, 0..COUNT, check).await.rate();
+        many.push((Pods(server.raw()).allocate(CALLERS, fresh(COUNT)).await.rate(), empty));
+        assert_sound(&server, COUNT).await;
+
+        let server = Server::start(POOL).await;
+        let pods = Pods(server.raw());
+        let hundreds = time(8, 0..COUNT / 100, move |_| pods.clone().grant_together(fresh(100))).await;
+        together.push((100.0 * hundreds.rate(), empty));
+        assert_sound(&server, COUNT).await;
+
+        let alone = async |server: Server| Pods(server.raw()).allocate(1, fresh(2000)).await.latency(0.5);
+        lone.push((alone(Server::start(POOL).await).await, alone(first_release(POOL).await).await));
     }
+    report.add("A lone Allocate, ms", "the first release", Target::AtMost(0.5), lone);
+    report.add("Allocate, 64 at once, calls/s", "an empty RPC", Target::AtLeast(0.55), many);
+    report.add("Transactions of 100, grants/s", "an empty RPC", Target::AtLeast(2.0), together);
 }
 
 pub async fn full_pool(report: &mut Report) {

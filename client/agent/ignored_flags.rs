@@ -105,7 +105,7 @@ fn of_run(flags: &RunFlags) -> Vec<Rule> {
 }
 
 fn of_kube(flags: &KubeFlags) -> Vec<Rule> {
-    vec![(&["kube-api-burst"], flags.kube_api_qps < 0.0, "with a negative --kube-api-qps")]
+    vec![(&["kube-api-burst"], flags.kube_api_qps < 0.0, "without a positive --kube-api-qps")]
 }
 
 fn of_audit(has_server: bool) -> Vec<Rule> {

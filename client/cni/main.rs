@@ -22,6 +22,7 @@ mod node_block;
 mod request;
 mod result;
 mod result_cache;
+mod tls;
 mod workload;
 
 use std::{
@@ -45,6 +46,7 @@ async fn main() -> ExitCode {
     if command.is_err() && env::args_os().len() > 1 {
         return cli::run().await;
     }
+    tls::install();
     let mut version = VERSIONS[VERSIONS.len() - 1].to_owned();
     let outcome = async {
         let unset = "CNI_COMMAND is not set; for the commands that you can run yourself, see cidrd-cni --help";

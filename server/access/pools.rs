@@ -87,7 +87,9 @@ impl Scope {
         }
         spec.ranges.iter().try_for_each(|&range| {
             // A larger block stays outside the pool, but a confined caller could then adopt inside it.
-            let is_safe = |(block, holder)| self.sees(holder) || !(range.contains(block) || self.adopts_only_in_pools);
+            let is_safe = |(block, holder): (_, std::sync::Arc<_>)| {
+                self.sees(&holder) || !(range.contains(block) || self.adopts_only_in_pools)
+            };
             self.check(ledger.holders_outside_pools(&spec.space, range).all(is_safe), || {
                 format!("put {range} in a pool, since someone outside its scope holds a block there")
             })

@@ -3,6 +3,7 @@
 //! One thread owns the ledger. It takes every waiting command, applies each in memory, commits what
 //! they wrote as one batch, and only then replies. Reads take the same path, so that nothing
 //! uncommitted is ever shown. There is no timer: a batch is whatever arrived during the last commit.
+//! Where a store can have several commits in flight, a busy writer applies the next batch meanwhile.
 
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,9 @@ use crate::{
 pub const QUEUE_DEPTH: usize = 4096;
 /// Bounds how long the first command of a batch waits for the last.
 const BATCH_COMMANDS: usize = 512;
+/// With this many commands waiting, the writer goes on during a commit. With fewer, that only makes the commits smaller,
+/// and each has a cost of its own.
+const BACKLOG: usize = 128;
 
 /// The most that expire in one round, so that a mass expiry holds no call up for long.
 const EXPIRIES: usize = 2048;
@@ -161,33 +165,37 @@ impl Writer {
             if Bug::EarlyReply.is_planted() {
                 replies.drain(..).for_each(|reply| reply());
             }
-            self.commit()?;
-            replies.into_iter().for_each(|reply| reply());
+            self.commit(replies)?;
         }
         Ok(())
     }
 
-    fn commit(&mut self) -> Result<(), StoreError> {
+    /// Nothing of the batch shows until it is durable.
+    fn commit(&mut self, replies: Vec<Reply>) -> Result<(), StoreError> {
         let (writes, started) = (self.ledger.take_writes(), std::time::Instant::now());
-        let count = writes.len();
-        self.storage.commit(writes)?;
-        if count > 0 {
-            METRICS.commit_seconds.observe(started.elapsed().as_secs_f64());
-            METRICS.commit_commands.observe(count as f64);
-        }
+        let (count, committed, log) = (writes.len(), self.ledger.log().clone(), self.log.clone());
+        let on_durable = move || {
+            if count > 0 {
+                METRICS.commit_seconds.observe(started.elapsed().as_secs_f64());
+                METRICS.commit_commands.observe(count as f64);
+            }
+            if log.borrow().revision() != committed.revision() {
+                log.send_replace(committed);
+            }
+            replies.into_iter().for_each(|reply| reply());
+        };
+        // Before the replies, after one of which the tick looks again. The commit's own events can bring work nearer.
         self.due.send_replace(next_work(&self.ledger, &self.storage, &self.retention));
-        let committed = self.ledger.log();
-        if self.log.borrow().revision() != committed.revision() {
-            self.log.send_replace(committed.clone());
-        }
-        Ok(())
+        self.storage.start_commit(writes, Box::new(on_durable))?;
+        self.due.send_replace(next_work(&self.ledger, &self.storage, &self.retention));
+        if self.queue.len() < BACKLOG { self.storage.finish_commits() } else { Ok(()) }
     }
 
     fn replace(&mut self, (ledger, history): (Ledger, Imported)) -> Result<Result<(), Refusal>, StoreError> {
         if !self.ledger.is_empty() {
             return Ok(Err(Refusal::StoreNotEmpty));
         }
-        self.commit()?;
+        self.commit(Vec::new())?;
         self.storage.replace(&ledger, history)?;
         self.ledger = ledger;
         Ok(Ok(()))

@@ -30,7 +30,7 @@ impl Store for HeldStore {
         crate::store::MemoryStore::default().reader()
     }
 
-    fn confirm(&self) -> Result<(), StoreError> {
+    fn confirm(&mut self) -> Result<(), StoreError> {
         Ok(())
     }
 

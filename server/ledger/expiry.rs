@@ -10,7 +10,8 @@ use cidrd::{Allocation, Cause, Change, EventKind, Expiry, Pool};
 
 use super::{
     Call, Ledger, Write,
-    space::{Allocations, Expiries, Space},
+    packed::{Allocations, Owner},
+    space::{Expiries, Space},
 };
 
 /// What history records as the caller of an expiry.
@@ -80,11 +81,11 @@ impl Expiring {
 impl Space {
     /// Their renewals may have been lost with the store that a backup replaced, so each that is no longer paused gets
     /// a full `ttl` again.
-    pub fn extend_resumed(&mut self, owners: BTreeSet<Arc<str>>, now: SystemTime) -> Vec<Write> {
+    pub fn extend_resumed(&mut self, owners: BTreeSet<Owner>, now: SystemTime) -> Vec<Write> {
         let mut writes = Vec::new();
         for owner in owners {
             let Some(held) = self.allocations().get(&owner).filter(|held| !self.is_paused(held)) else { continue };
-            let mut extended = Allocation::clone(held);
+            let mut extended = Arc::unwrap_or_clone(held);
             extend(&mut extended, now);
             let extended = Arc::new(extended);
             self.set_allocation(&owner, Some(extended.clone()), None);

@@ -113,7 +113,7 @@ impl Ledger {
     }
 
     pub fn held_by(&self, space: &str, owner: &str) -> Option<Arc<Allocation>> {
-        self.spaces.get(space)?.allocations().get(owner).cloned()
+        self.spaces.get(space)?.allocations().get(owner)
     }
 
     /// The allocation as it would be with these blocks. What the request leaves out is kept.

@@ -11,7 +11,9 @@ pub mod expiry;
 mod free_space;
 mod grants;
 pub mod limits;
+mod load;
 mod log;
+mod packed;
 mod pool_rules;
 mod pool_state;
 mod pools;
@@ -28,16 +30,17 @@ mod walk;
 
 use std::{collections::BTreeMap, mem, sync::Arc, time::SystemTime};
 
-use cidrd::{Allocation, Cidr, Event, EventKind, Pool, Revision};
+use cidrd::{Allocation, Cidr, Event, EventKind, Revision};
 
-use self::{log::ReleasedOwners, space::Space, transaction::Checkpoint};
 pub use self::{
+    load::{Facts, Loader},
     log::{Log, Retention, allocation_weight, pool_weight, weight as event_weight},
     queries::{Cell, CellState, Growth, MOST_DAYS, Period, Place, PoolPage, PoolQuery, TreeQuery},
     refusal::Refusal,
     snapshot::{Backup, OwnerKey, Snapshot},
     transaction::Mode,
 };
+use self::{log::ReleasedOwners, space::Space, transaction::Checkpoint};
 
 /// Who runs a command, and when.
 #[derive(Debug, Clone)]
@@ -78,18 +81,6 @@ pub enum Write {
     },
 }
 
-/// Every fact, as a store or a backup holds it.
-#[derive(Debug, Default)]
-pub struct Facts {
-    pub revision: Revision,
-    pub pools: Vec<Pool>,
-    pub allocations: Vec<Allocation>,
-    pub cooling: Vec<CoolingBlock>,
-    pub cursors: Vec<Cursor>,
-    /// The latest, up to `revision`.
-    pub events: Vec<Arc<Event>>,
-}
-
 pub struct Ledger {
     spaces: BTreeMap<String, Space>,
     log: Log,
@@ -104,33 +95,6 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(facts: Facts) -> Self {
-        let mut spaces = BTreeMap::new();
-        fn space<'a>(spaces: &'a mut BTreeMap<String, Space>, name: &str) -> &'a mut Space {
-            spaces.entry(name.to_owned()).or_default()
-        }
-        for pool in facts.pools {
-            space(&mut spaces, &pool.spec.space).index_pool(Arc::new(pool));
-        }
-        for allocation in facts.allocations {
-            space(&mut spaces, &allocation.space).index_allocation(allocation);
-        }
-        for block in facts.cooling {
-            space(&mut spaces, &block.space).index_cooling(block);
-        }
-        for cursor in facts.cursors {
-            space(&mut spaces, &cursor.space).move_cursor(&cursor);
-        }
-        spaces.values_mut().for_each(Space::derive_everything);
-
-        let mut released_owners = ReleasedOwners::default();
-        let log = Log::new(facts.revision, facts.events);
-        log.events().for_each(|event| drop(released_owners.note(event)));
-        let next_cooldown_end = spaces.values().filter_map(Space::next_cooldown_end).min();
-        let next_expiry = spaces.values().filter_map(Space::next_expiry).min();
-        Self { spaces, log, released_owners, next_cooldown_end, next_expiry, checkpoint: None, writes: Vec::new() }
-    }
-
     pub fn log(&self) -> &Log {
         &self.log
     }

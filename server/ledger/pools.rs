@@ -42,11 +42,15 @@ impl Ledger {
     }
 
     /// The allocations with a block that overlaps `range` and is in no pool, each with that block.
-    pub fn holders_outside_pools(&self, space: &str, range: Cidr) -> impl Iterator<Item = (Cidr, &Allocation)> {
+    pub fn holders_outside_pools(
+        &self,
+        space: &str,
+        range: Cidr,
+    ) -> impl Iterator<Item = (Cidr, std::sync::Arc<Allocation>)> {
         self.spaces.get(space).into_iter().flat_map(move |space| {
             let around = space.held().containing(range).filter(|&(block, _)| space.home_of(block).is_none());
             let strays = around.chain(walk::skipping(space.held(), range, |block| Some(space.home_of(block)?.0)));
-            strays.filter_map(|(block, owner)| Some((block, &**space.allocations().get(owner)?)))
+            strays.filter_map(|(block, owner)| Some((block, space.allocations().get(owner)?)))
         })
     }
 

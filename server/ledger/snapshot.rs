@@ -11,7 +11,8 @@ use cidrd::{Allocation, Filter, Pool, Revision};
 use super::{
     CoolingBlock, Cursor, Ledger, Log, Refusal,
     cooling::CoolingBlocks,
-    space::{Allocations, Space},
+    packed::{Allocations, Owner},
+    space::Space,
 };
 
 /// A space and a name in it: the order of every list.
@@ -21,7 +22,7 @@ pub type OwnerKey = (String, String);
 pub struct Snapshot {
     spaces: BTreeMap<String, Allocations>,
     /// By space, where an index has told which owners are worth a look. In any order, and with repeats.
-    candidates: BTreeMap<String, Vec<Arc<str>>>,
+    candidates: BTreeMap<String, Vec<Owner>>,
     pub log: Log,
 }
 
@@ -36,7 +37,7 @@ pub struct Backup {
 
 impl Backup {
     pub fn allocations(&self) -> impl Iterator<Item = Arc<Allocation>> + use<> {
-        self.allocations.clone().into_iter().flatten().map(|(_, allocation)| allocation)
+        self.allocations.clone().into_iter().flat_map(Allocations::into_all)
     }
 
     pub fn cooling(&self) -> impl Iterator<Item = CoolingBlock> + use<> {
@@ -81,7 +82,7 @@ impl Ledger {
 
 impl Snapshot {
     /// Notes that of a space's present allocations, only those of `owners` can pass the reader's filter.
-    pub(super) fn narrow(&mut self, space: &str, owners: Vec<Arc<str>>) {
+    pub(super) fn narrow(&mut self, space: &str, owners: Vec<Owner>) {
         self.candidates.insert(space.to_owned(), owners);
     }
 
@@ -90,8 +91,8 @@ impl Snapshot {
         self.candidates.keys().map(String::as_str).collect()
     }
 
-    pub(super) fn get(&self, space: &str, owner: &str) -> Option<&Allocation> {
-        self.spaces.get(space)?.get(owner).map(Arc::as_ref)
+    pub(super) fn get(&self, space: &str, owner: &str) -> Option<Arc<Allocation>> {
+        self.spaces.get(space)?.get(owner)
     }
 
     /// Undoes the changes after `revision`, as far as they concern what passes `filter`.
@@ -103,22 +104,21 @@ impl Snapshot {
             if filter.space.as_ref().is_none_or(|wanted| wanted == space) && seen.insert((space, owner)) {
                 match change.before().filter(|before| filter.matches(before)) {
                     Some(before) => {
-                        let owner: Arc<str> = owner.as_str().into();
+                        let (owner, _) = self.spaces.entry(space.clone()).or_default().insert(before);
                         self.candidates.get_mut(space).into_iter().for_each(|owners| owners.push(owner.clone()));
-                        self.spaces.entry(space.clone()).or_default().insert(owner, before.clone())
                     }
-                    None => self.spaces.get_mut(space).and_then(|allocations| allocations.remove(owner.as_str())),
-                };
+                    None => drop(self.spaces.get_mut(space).and_then(|allocations| allocations.remove(owner))),
+                }
             }
         }
         Ok(())
     }
 
     /// The allocations after `start` that pass `filter`, by space and owner.
-    pub fn matching<'a>(&'a self, filter: &'a Filter, start: &'a OwnerKey) -> impl Iterator<Item = &'a Allocation> {
+    pub fn matching<'a>(&'a self, filter: &'a Filter, start: &'a OwnerKey) -> impl Iterator<Item = Arc<Allocation>> {
         let prefix = filter.owner_prefix.as_deref().unwrap_or_default();
         let spaces = self.spaces.range::<String, _>(&start.0..);
-        let candidates = spaces.flat_map(move |(space, allocations)| -> Box<dyn Iterator<Item = &Arc<Allocation>>> {
+        let candidates = spaces.flat_map(move |(space, allocations)| -> Box<dyn Iterator<Item = Arc<Allocation>>> {
             let resumes = *space == start.0 && start.1.as_str() >= prefix;
             let from = if resumes { Bound::Excluded(start.1.as_str()) } else { Bound::Included(prefix) };
             let rest = (from, Bound::Unbounded);
@@ -128,12 +128,9 @@ impl Snapshot {
                         owners.iter().map(|owner| &**owner).filter(|owner| RangeBounds::<str>::contains(&rest, *owner));
                     Box::new(BTreeSet::from_iter(left).into_iter().filter_map(|owner| allocations.get(owner)))
                 }
-                None => {
-                    let left = allocations.range::<_, str>(rest);
-                    Box::new(left.take_while(move |(owner, _)| owner.starts_with(prefix)).map(|(_, held)| held))
-                }
+                None => Box::new(allocations.range(from, prefix)),
             }
         });
-        candidates.map(Arc::as_ref).filter(|allocation| filter.matches(allocation))
+        candidates.filter(|allocation| filter.matches(allocation))
     }
 }

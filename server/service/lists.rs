@@ -1,6 +1,6 @@
 //! The paged reads of the present. Every page of a list shows the revision of its first.
 
-use std::mem::take;
+use std::{mem::take, sync::Arc};
 
 use cidrd::{Allocation, AllocationQuery, Filter, Labels, Order, Revision, proto, wire::given};
 
@@ -81,7 +81,7 @@ pub async fn allocations(
             let revision = pager.revision.clone().unwrap_or_else(|| stretch.snapshot.log.revision().clone());
             let end = stretch.end.map(|block| Position::at(block, ""));
             let found = stretch.at(&revision, &query)?.filter(|(_, found)| scope.sees(found) && is_labelled(found));
-            let shown = found.map(|(block, found)| (scope.show_allocation(found), block));
+            let shown = found.map(|(block, found)| (scope.show_allocation(&found), block));
             let page = pager.fill_up_to(shown, end, &revision, |last, block| Position::at(block, &last.owner));
             Ok::<_, Refusal>(reply(page, &revision))
         };
@@ -107,14 +107,14 @@ pub fn rewind(snapshot: &mut Snapshot, pager: &Pager, filter: &Filter) -> Result
 }
 
 /// A page of those of `found` that the caller may see.
-pub fn by_owner<'a>(
-    found: impl Iterator<Item = &'a Allocation>,
+pub fn by_owner(
+    found: impl Iterator<Item = Arc<Allocation>>,
     scope: &Scope,
     pager: &Pager,
     revision: &Revision,
     has_withheld: Option<bool>,
 ) -> proto::LookupResponse {
-    let shown = found.filter(|found| scope.sees(found)).map(|found| scope.show_allocation(found));
+    let shown = found.filter(|found| scope.sees(found)).map(|found| scope.show_allocation(&found));
     let page =
         pager.fill(shown, revision, |last| Position { has_withheld, ..Position::named(&last.space, &last.owner) });
     proto::LookupResponse { has_withheld: has_withheld.unwrap_or_default(), ..reply(page, revision) }

@@ -1,6 +1,6 @@
 //! Lookup: who holds an address, now or at a past time.
 
-use std::{mem::take, time::SystemTime};
+use std::{mem::take, sync::Arc, time::SystemTime};
 
 use cidrd::{
     Allocation, Cidr, Filter, proto,
@@ -81,6 +81,6 @@ async fn past_holders(
 }
 
 /// Only the first page of a lookup goes through its `holders`.
-fn has_withheld<'a>(mut holders: impl Iterator<Item = &'a Allocation>, scope: &Scope, pager: &Pager) -> bool {
-    pager.start.has_withheld.unwrap_or_else(|| !scope.is_unbounded() && holders.any(|held| !scope.sees(held)))
+fn has_withheld(mut holders: impl Iterator<Item = Arc<Allocation>>, scope: &Scope, pager: &Pager) -> bool {
+    pager.start.has_withheld.unwrap_or_else(|| !scope.is_unbounded() && holders.any(|held| !scope.sees(&held)))
 }

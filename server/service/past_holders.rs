@@ -48,13 +48,13 @@ impl PastHolders {
     }
 
     /// By owner.
-    pub fn after<'a>(&'a self, start: &'a OwnerKey) -> impl Iterator<Item = &'a Allocation> {
-        let was_held = |held: &&Allocation| {
+    pub fn after<'a>(&'a self, start: &'a OwnerKey) -> impl Iterator<Item = Arc<Allocation>> {
+        let was_held = |held: &Arc<Allocation>| {
             start_revision(held) <= self.question.revision.number() && !self.ended.contains_key(&held.owner)
         };
         let mut present = self.present.matching(&self.question.filter, start).filter(was_held).peekable();
         let ended = self.ended.range::<String, _>((Bound::Excluded(&start.1), Bound::Unbounded));
-        let mut ended = ended.map(|(_, held)| &**held).peekable();
+        let mut ended = ended.map(|(_, held)| held.clone()).peekable();
         iter::from_fn(move || {
             ended.next_if(|held| present.peek().is_none_or(|next| held.owner < next.owner)).or_else(|| present.next())
         })

@@ -79,15 +79,15 @@ pub async fn find(mut context: Context, mut request: proto::SearchRequest) -> Re
         let now = snapshot.matching(&filter, &pager.start.key).filter(|held| is_wanted(held));
         let position = |last: &proto::Allocation| Position::named(&last.space, &last.owner);
         let (allocations, next_page_token) = match time {
-            None => pager.fill(now.map(|held| scope.show_allocation(held)), revision, position),
+            None => pager.fill(now.map(|held| scope.show_allocation(&held)), revision, position),
             Some(time) => {
                 let is_next = |it: &Allocation| it.owner > pager.start.key.1 && filter.matches(it) && is_wanted(it);
                 let past = Past::read(&latest(&views, revision)?, &filter, time, revision, pager.size + 1, is_next)?;
                 latest(&views, revision)?.check_time(&filter, time)?;
                 let unchanged = now.filter(|held| !past.changed.contains(&held.owner)).take(pager.size + 1);
-                let mut then = Vec::from_iter(unchanged.chain(past.found.values().map(Arc::as_ref)));
-                then.sort_by_key(|held| &held.owner);
-                pager.fill(then.into_iter().map(|held| scope.show_allocation(held)), revision, position)
+                let mut then = Vec::from_iter(unchanged.chain(past.found.values().cloned()));
+                then.sort_by(|a, b| a.owner.cmp(&b.owner));
+                pager.fill(then.into_iter().map(|held| scope.show_allocation(&held)), revision, position)
             }
         };
         let pools = pools.iter().filter(|it| words.match_all(&it.spec.name, &it.spec.description, &it.spec.labels));

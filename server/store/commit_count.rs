@@ -1,20 +1,25 @@
 //! The number of commits, in a file beside sled's.
 //!
-//! sled takes a damaged log to be one that a crash cut short, and silently opens an earlier state. The
-//! count is synced after each commit and before its replies, so a store that is behind it has lost one.
+//! In sled's log and in ours, damage to the end looks like a write that a crash cut short. The count is written after
+//! each commit's sync and before its replies, so a store that is behind it has lost one. It is synced only with each
+//! checkpoint, and so a power cut can leave it lower than it was, but never too high.
 
 use std::{
     fs::{self, File},
     io,
     os::unix::fs::FileExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use super::StoreError;
+use crate::planted::Bug;
 
 pub const FILE: &str = "commits";
 
-pub struct CommitCount(File);
+pub struct CommitCount {
+    file: File,
+    path: PathBuf,
+}
 
 /// The count and its complement. They lie in one sector, so a power cut leaves the old pair or the new.
 pub fn encode(count: u64) -> Vec<u8> {
@@ -35,11 +40,18 @@ impl CommitCount {
             read => read.map_err(StoreError::io(&path))?,
         };
         let count = decode(&bytes).ok_or_else(|| damaged("altered"))?;
-        Ok((Self(File::options().write(true).open(&path).map_err(StoreError::io(&path))?), count))
+        let file = File::options().write(true).open(&path).map_err(StoreError::io(&path))?;
+        Ok((Self { file, path }, count))
     }
 
-    pub fn set(&self, count: u64) -> io::Result<()> {
-        self.0.write_all_at(&encode(count), 0)?;
-        self.0.sync_data()
+    pub fn set(&self, count: u64) -> Result<(), StoreError> {
+        if Bug::SkippedSync.is_planted() {
+            return Ok(());
+        }
+        self.file.write_all_at(&encode(count), 0).map_err(StoreError::io(&self.path))
+    }
+
+    pub fn sync(&self) -> Result<(), StoreError> {
+        self.file.sync_data().map_err(StoreError::io(&self.path))
     }
 }

@@ -30,6 +30,16 @@ fn commits_last_and_scans_are_ordered_and_whole(open: Open) {
     }
     store.commit(vec![Op::Delete(key(0)), Op::Delete(key(2000)), Op::DeleteRange(key(10)..key(20))]).unwrap();
     store.confirm().unwrap();
+    let (ended, order) = std::sync::mpsc::channel();
+    for number in 0..100 {
+        // The large ones take longer to arrive, so the next may overtake them.
+        let (ended, value) = (ended.clone(), vec![number; if number % 2 == 0 { 200_000 } else { 1 }]);
+        let on_durable = Box::new(move || ended.send(number).unwrap());
+        store.start_commit(vec![Op::Put(b"c".into(), value)], on_durable).unwrap();
+    }
+    store.finish_commits().unwrap();
+    assert!(order.try_iter().eq(0..100));
+    assert_eq!(contents(&*store, b"c", b"d"), [(b"c".into(), vec![99])]);
     for length in [100_000, 16_384, 40_000] {
         store.commit(vec![Op::Put(b"b".into(), vec![7; length])]).unwrap();
         drop(store);

@@ -9,7 +9,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{FORMAT_VERSION, StoreError, commit_count};
+use super::{
+    FORMAT_VERSION, StoreError, commit_count,
+    wal::{self, Wal},
+};
 
 /// A data folder that no other process uses.
 pub struct DataDir {
@@ -50,12 +53,13 @@ impl DataDir {
         &self.path
     }
 
-    /// Writes a small file so that a power cut leaves all of it or none.
-    fn create_file(&self, name: &str, contents: &[u8]) -> Result<(), StoreError> {
+    /// Writes a file so that a power cut leaves all of it or none.
+    pub(super) fn create_file(&self, name: &str, contents: &[u8]) -> Result<(), StoreError> {
         let (path, draft) = (self.path.join(name), self.path.join(format!("{name}.new")));
         let write = || {
             let mut file = File::create(&draft)?;
-            file.write_all(contents)?;
+            // Page by page, or the kernel caches it in units so large that each later sync of one page is slower.
+            contents.chunks(4096).try_for_each(|page| file.write_all(page))?;
             file.sync_all()?;
             fs::rename(&draft, &path)
         };
@@ -68,6 +72,7 @@ impl DataDir {
         let text = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 if !self.sled_path().exists() && !self.path.join(commit_count::FILE).exists() {
+                    Wal::create(self)?;
                     self.create_file(commit_count::FILE, &commit_count::encode(0))?;
                 }
                 return self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes());
@@ -76,8 +81,13 @@ impl DataDir {
         };
         match String::from_utf8_lossy(&text).trim().parse() {
             Ok(FORMAT_VERSION) => Ok(()),
-            // First, so that an earlier cidrd never opens a folder that this one has changed.
-            Ok(1..FORMAT_VERSION) => self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes()),
+            Ok(1..FORMAT_VERSION) => {
+                if !self.path.join(wal::FILE).exists() {
+                    Wal::create(self)?;
+                }
+                // Before sled is opened, so that an earlier cidrd never opens a folder that this one has changed.
+                self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes())
+            }
             Ok(newer @ 1..) => Err(StoreError::NewerFormat(newer)),
             _ => Err(StoreError::Damaged(format!("{} does not hold a version number", path.display()))),
         }

@@ -11,7 +11,7 @@ use std::{mem, ops::Range};
 
 use prost::Message;
 
-use super::{Capacity, Key, Op, Store, StoreError, keys};
+use super::{Capacity, Key, OnDurable, Op, Store, StoreError, keys};
 
 /// sled stores a value of up to 4 MiB.
 const PIECE_BYTES: usize = 1 << 20;
@@ -30,7 +30,7 @@ struct Entry {
 /// Like [`Store::commit`], for any number and size of operations.
 pub fn commit(store: &mut dyn Store, ops: Vec<Op>) -> Result<(), StoreError> {
     let capacity = store.capacity();
-    if ops.len() <= capacity.ops && ops.iter().map(Op::bytes).sum::<usize>() <= capacity.bytes {
+    if fits(&ops, capacity) {
         return store.commit(ops);
     }
     let mut journal = Vec::new();
@@ -50,6 +50,19 @@ pub fn commit(store: &mut dyn Store, ops: Vec<Op>) -> Result<(), StoreError> {
     store.commit(vec![Op::Put(keys::JOURNAL_IS_WHOLE.to_vec(), Vec::new())])?;
     commit_in_parts(store, ops.into_iter())?;
     store.commit(vec![Op::DeleteRange(all_keys())])
+}
+
+/// Like [`Store::start_commit`], for any number and size of operations.
+pub fn start_commit(store: &mut dyn Store, ops: Vec<Op>, on_durable: OnDurable) -> Result<(), StoreError> {
+    if fits(&ops, store.capacity()) {
+        store.start_commit(ops, on_durable)
+    } else {
+        commit(store, ops).map(|()| on_durable())
+    }
+}
+
+fn fits(ops: &[Op], capacity: Capacity) -> bool {
+    ops.len() <= capacity.ops && ops.iter().map(Op::bytes).sum::<usize>() <= capacity.bytes
 }
 
 /// Finishes or throws away what a crash, or a former leader, left in the journal.

@@ -75,9 +75,9 @@ impl Generation {
         Self(self.0 + 1)
     }
 
-    /// All but the archive.
-    pub fn loaded(self) -> Range<Key> {
-        self.prefix()..self.key(SEGMENT, &[])
+    /// All but the archive, with the pools first.
+    pub fn loaded(self) -> [Range<Key>; 2] {
+        [self.key(POOL, &[])..self.key(SEGMENT, &[]), self.prefix()..self.key(POOL, &[])]
     }
 
     /// The keys of every generation but this one.

@@ -7,7 +7,7 @@ use prost::Message;
 use tokio::sync::watch;
 
 use super::{
-    FORMAT_VERSION, Key, Op, Store, StoreError,
+    FORMAT_VERSION, Key, OnDurable, Op, Store, StoreError,
     batch::{Batch, Command},
     damaged, decode,
     history::{History, Imported, View, record::Floor},
@@ -48,25 +48,42 @@ impl LedgerStore {
         }
         journal::recover(&mut *store)?;
         let generation = Generation(meta.generation);
-        let (facts, head, history) = load(&*store, generation, &Revision::new(meta.epoch, 0))?;
+        let (ledger, head, history) = load(&*store, generation, &Revision::new(meta.epoch, 0))?;
         let mut storage = Self { store, generation, head, history };
         storage.drop_other_generations()?;
-        Ok((storage, Ledger::new(facts)))
+        Ok((storage, ledger))
     }
 
     /// Makes the ledger's writes durable. With none, it confirms that the ledger is current.
     pub fn commit(&mut self, commands: Vec<Vec<Write>>) -> Result<(), StoreError> {
+        self.start_commit(commands, Box::new(|| ()))?;
+        self.store.finish_commits()
+    }
+
+    /// The same, but it may return sooner. It makes as few commits as the store allows, and splits no command.
+    pub fn start_commit(&mut self, commands: Vec<Vec<Write>>, on_durable: OnDurable) -> Result<(), StoreError> {
         if commands.is_empty() {
-            return self.store.confirm();
+            return self.store.confirm().map(|()| on_durable());
         }
-        let Self { store, generation, head, history } = self;
-        commit_all(
-            &mut **store,
-            *generation,
-            commands.iter().map(|writes| encode(*generation, head, history, writes)),
-        )?;
-        history.publish();
-        Ok(())
+        let (mut batch, capacity) = (Batch::new(self.generation), self.store.capacity());
+        for writes in &commands {
+            let command = encode(self.generation, &mut self.head, &mut self.history, writes);
+            if !batch.has_room_for(&command, capacity) {
+                let full = std::mem::replace(&mut batch, Batch::new(self.generation));
+                journal::start_commit(&mut *self.store, full.into_ops(), Box::new(|| ()))?;
+            }
+            batch.add(command);
+        }
+        let publish = self.history.publish_later();
+        let on_durable = move || {
+            publish();
+            on_durable();
+        };
+        journal::start_commit(&mut *self.store, batch.into_ops(), Box::new(on_durable))
+    }
+
+    pub fn finish_commits(&mut self) -> Result<(), StoreError> {
+        self.store.finish_commits()
     }
 
     /// The committed history.
@@ -85,6 +102,7 @@ impl LedgerStore {
 
     /// Replaces everything with a restored ledger. Its records stay hidden until the last write.
     pub fn replace(&mut self, ledger: &Ledger, history: Imported) -> Result<(), StoreError> {
+        self.store.finish_commits()?;
         let (staged, backup) = (self.generation.next(), ledger.backup());
         let mut head = Head { revision: ledger.log().revision().number(), revision_sum: 0 };
         let pools = backup.pools.iter().map(|pool| (put_pool(staged, pool), pool.revision.number()));
@@ -129,22 +147,6 @@ fn create(store: &mut dyn Store) -> Result<Meta, StoreError> {
     let floor = Floor { unix_nanos: now - now % 1_000_000_000, ..Floor::default() };
     store.commit(vec![put(keys::META.to_vec(), &meta), put(Generation(0).floor(), &floor)])?;
     Ok(meta)
-}
-
-/// In as few commits as the store allows, and never with a command split between two.
-fn commit_all(
-    store: &mut dyn Store,
-    generation: Generation,
-    commands: impl Iterator<Item = Command>,
-) -> Result<(), StoreError> {
-    let (mut batch, capacity) = (Batch::new(generation), store.capacity());
-    for command in commands {
-        if !batch.has_room_for(&command, capacity) {
-            journal::commit(store, std::mem::replace(&mut batch, Batch::new(generation)).into_ops())?;
-        }
-        batch.add(command);
-    }
-    if batch.is_empty() { Ok(()) } else { journal::commit(store, batch.into_ops()) }
 }
 
 fn encode(generation: Generation, head: &mut Head, history: &mut History, writes: &[Write]) -> Command {

@@ -10,31 +10,40 @@ use super::{
     keys::{self, Generation},
     record::{self, Head},
 };
-use crate::ledger::{Facts, Retention, event_weight};
+use crate::ledger::{Ledger, Loader, Retention, event_weight};
 
 /// `epoch` is any revision of the store's epoch.
-pub fn load(store: &dyn Store, generation: Generation, epoch: &Revision) -> Result<(Facts, Head, History), StoreError> {
-    let (mut facts, mut head, mut floor) = (Facts::default(), Head::default(), Floor::default());
-    let (mut pools, mut tail) = (Vec::new(), Vec::new());
-    store.scan(generation.loaded(), &mut |key, value| {
+pub fn load(
+    store: &dyn Store,
+    generation: Generation,
+    epoch: &Revision,
+) -> Result<(Ledger, Head, History), StoreError> {
+    let (mut loader, mut head, mut floor) = (Loader::default(), Head::default(), Floor::default());
+    let (mut pools, mut tail, mut revision_sum) = (Vec::new(), Vec::new(), 0u64);
+    let mut visit = |key: &[u8], value: &[u8]| {
         match generation.tag_of(key) {
             Some(keys::HEAD) => head = decode(value)?,
             Some(keys::FLOOR) => floor = decode(value)?,
-            Some(keys::POOL) => facts.pools.push(decode::<record::Pool>(value)?.restore(epoch).map_err(damaged)?),
-            Some(keys::ALLOCATION) => {
-                facts.allocations.push(decode::<record::Allocation>(value)?.restore(epoch).map_err(damaged)?);
+            Some(keys::POOL) => {
+                let pool = decode::<record::Pool>(value)?.restore(epoch).map_err(damaged)?;
+                revision_sum = revision_sum.wrapping_add(pool.revision.number());
+                loader.add_pool(pool);
             }
-            Some(keys::CURSOR) => facts.cursors.push(decode::<record::Cursor>(value)?.restore().map_err(damaged)?),
-            Some(keys::COOLING) => facts.cooling.push(decode::<record::Cooling>(value)?.restore().map_err(damaged)?),
+            Some(keys::ALLOCATION) => {
+                let allocation = decode::<record::Allocation>(value)?.restore(epoch).map_err(damaged)?;
+                revision_sum = revision_sum.wrapping_add(allocation.revision.number());
+                loader.add_allocation(allocation);
+            }
+            Some(keys::CURSOR) => loader.add_cursor(&decode::<record::Cursor>(value)?.restore().map_err(damaged)?),
+            Some(keys::COOLING) => loader.add_cooling(decode::<record::Cooling>(value)?.restore().map_err(damaged)?),
             Some(keys::POOL_HISTORY) => pools.push(decode(value)?),
             Some(keys::EVENT) => tail.extend_from_slice(value),
             _ => return Err(damaged(format!("it has the unknown key {}", key.escape_ascii()))),
         }
         Ok(())
-    })?;
-
-    let revisions = facts.pools.iter().map(|it| &it.revision).chain(facts.allocations.iter().map(|it| &it.revision));
-    if revisions.fold(0, |sum: u64, revision| sum.wrapping_add(revision.number())) != head.revision_sum {
+    };
+    generation.loaded().into_iter().try_for_each(|range| store.scan(range, &mut visit))?;
+    if revision_sum != head.revision_sum {
         return Err(damaged("pools or allocations are missing or outdated"));
     }
     let (archived, mut last) = (floor.revision, floor.revision);
@@ -51,8 +60,7 @@ pub fn load(store: &dyn Store, generation: Generation, epoch: &Revision) -> Resu
         return Err(damaged("its history has a gap"));
     }
     history.publish();
-    (facts.events, facts.revision) = (latest_events(history.view(), last)?, epoch.with_number(last));
-    Ok((facts, head, history))
+    Ok((loader.finish(epoch.with_number(last), latest_events(history.view(), last)?), head, history))
 }
 
 /// As many as the log in memory holds.

@@ -22,7 +22,7 @@ impl Store for MemoryStore {
         Capacity { ops: 8, bytes: 4096 }
     }
 
-    fn confirm(&self) -> Result<(), StoreError> {
+    fn confirm(&mut self) -> Result<(), StoreError> {
         Ok(())
     }
 

@@ -19,7 +19,9 @@ mod load;
 mod memory;
 pub mod record;
 mod sled;
+mod sled_files;
 mod sled_sync;
+mod wal;
 mod watchdog;
 
 use std::{fmt::Display, io, ops::Range, path::PathBuf, sync::Arc};
@@ -56,6 +58,9 @@ impl Op {
 
 pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<(), StoreError>;
 
+/// Is called once a commit and every earlier one are durable. If one fails, a later call to the store returns the error.
+pub type OnDurable = Box<dyn FnOnce() + Send>;
+
 /// The most that one commit may hold.
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
@@ -73,8 +78,18 @@ pub trait Store: Send {
     /// them touch one key. After an error, it is unknown whether they were applied.
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError>;
 
+    /// Like [`Self::commit`], but it may return sooner. Commits take effect in order, and none after one that failed.
+    fn start_commit(&mut self, ops: Vec<Op>, on_durable: OnDurable) -> Result<(), StoreError> {
+        self.commit(ops).map(|()| on_durable())
+    }
+
+    /// Waits for the commits that have been started.
+    fn finish_commits(&mut self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Succeeds if this is still the store's only writer, so that the ledger in memory is current.
-    fn confirm(&self) -> Result<(), StoreError>;
+    fn confirm(&mut self) -> Result<(), StoreError>;
 
     fn reader(&self) -> Arc<dyn Reader>;
 }

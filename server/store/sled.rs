@@ -1,111 +1,108 @@
-//! The embedded store.
+//! The embedded store: sled, behind a write-ahead log.
 //!
-//! sled keeps a page of over a quarter of a segment in a file of its own, which it never syncs, and in
-//! recovery it skips one that is lost. So no page may grow that large: a long value is stored in pieces.
+//! A commit is one write to the log and one sync. Its changes then wait in memory, where readers find them, until half
+//! of the log is full. A checkpoint writes them to sled on another thread, and that half is used again only once sled has
+//! synced them. A start takes from the log what sled lacks.
 
 use std::{
-    collections::HashSet,
-    fs, io,
-    mem::ManuallyDrop,
-    ops::Range,
-    path::{Path, PathBuf},
-    sync::Arc,
+    collections::BTreeMap,
+    iter, mem,
+    ops::{Bound, Range},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread::{self, JoinHandle},
 };
+
+use sled::IVec;
 
 use super::{
     Capacity, DataDir, Entries, Key, Op, Reader, Store, StoreError, Visit,
-    commit_count::{self, CommitCount},
-    data_dir::sync,
-    keys, sled_sync,
+    commit_count::CommitCount,
+    damaged,
+    sled_files::{Atomicity, Change, SledReader, SledWriter},
+    wal::Wal,
     watchdog::Watchdog,
 };
-use crate::planted::Bug;
 
-/// Reads come from the ledger, so only the pages that a commit rewrites need to be at hand. sled's default is 1 GiB.
-const CACHE_BYTES: u64 = 64 << 20;
-/// An inner page has about 256 keys of up to 1.3 KiB, and a leaf about 16 keys and pieces.
-const SEGMENT_BYTES: usize = 2 << 20;
-const PIECE_BYTES: usize = 16 << 10;
-/// sled's background flush also empties one old segment. At its default of 500, that falls behind a busy writer.
-const CLEAN_EVERY_MS: u64 = 100;
+type Changes = BTreeMap<IVec, Option<IVec>>;
 
 pub struct SledStore {
-    /// Never closed: every commit is durable already, and after a failed write sled's `drop` can hang.
-    db: ManuallyDrop<sled::Db>,
-    /// [`keys::pieces_of`] each long value.
-    long_values: HashSet<Key>,
+    wal: Wal,
     watchdog: Watchdog,
-    path: PathBuf,
-    commit_count: CommitCount,
+    contents: Contents,
+    sled: Arc<Mutex<SledWriter>>,
+    checkpoint: Option<JoinHandle<Result<(), StoreError>>>,
+    commit_count: Arc<CommitCount>,
     commits: u64,
-    _folder: DataDir,
+    folder: DataDir,
+}
+
+#[derive(Clone)]
+struct Contents {
+    sled: SledReader,
+    recent: Arc<Mutex<Recent>>,
+}
+
+/// What sled may lack.
+#[derive(Default)]
+struct Recent {
+    in_checkpoint: Arc<Changes>,
+    since: Changes,
 }
 
 impl SledStore {
     pub fn open(folder: DataDir) -> Result<Self, StoreError> {
-        let (path, (commit_count, acknowledged)) = (folder.sled_path(), CommitCount::open(folder.path())?);
-        prepare_for_recovery(&path, acknowledged).map_err(StoreError::io(&path))?;
-        let (watchdog, failed) = (Watchdog::start(path.clone()), |error| failure(&path, error));
-        let config = sled::Config::new().path(&path).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES);
-        let db = ManuallyDrop::new(config.flush_every_ms(Some(CLEAN_EVERY_MS)).open().map_err(failed)?);
-        [&path.join("conf"), &path, folder.path()].into_iter().try_for_each(sync)?;
-
-        let commits =
-            db.get(keys::COMMITS).map_err(failed)?.and_then(|bytes| commit_count::decode(&bytes)).unwrap_or(0);
+        let (commit_count, acknowledged) = CommitCount::open(folder.path())?;
+        let (mut sled, stored) = SledWriter::open(&folder, acknowledged)?;
+        let logged = Wal::read(&folder, stored)?;
+        let commits = stored + logged.len() as u64;
         if commits < acknowledged {
-            return Err(StoreError::Damaged(format!("it has {commits} of {acknowledged} commits")));
+            return Err(damaged(format!("it has {commits} of {acknowledged} commits")));
+        }
+        if commits > stored {
+            sled.write(Changes::from_iter(logged.into_iter().flatten()).into_iter(), commits, Atomicity::KeyByKey)?;
         }
         // A killed server may have stored a commit and not counted it. Callers will now see it, so it must count.
-        commit_count.set(commits).map_err(StoreError::io(&path))?;
-        let pieces = db.scan_prefix(keys::PIECES).keys();
-        let long_values = pieces.map(|key| Ok(key?.split_last().map_or_else(Key::new, |(_, start)| start.to_vec())));
-        let long_values = long_values.collect::<Result<_, _>>().map_err(failed)?;
-        Ok(Self { db, long_values, watchdog, path, commit_count, commits, _folder: folder })
+        commit_count.set(commits)?;
+        commit_count.sync()?;
+        let (wal, contents) = (Wal::create(&folder)?, Contents { sled: sled.reader(), recent: Arc::default() });
+        let (sled, commit_count) = (Arc::new(sled.into()), commit_count.into());
+        let watchdog = Watchdog::start(folder.path().to_owned());
+        Ok(Self { wal, watchdog, contents, sled, checkpoint: None, commit_count, commits, folder })
     }
 
-    fn write(&mut self, ops: Vec<Op>) -> sled::Result<()> {
-        let mut batch = sled::Batch::default();
+    /// With each key of a range by name, so that replaying them does the same whatever sled has.
+    fn changes(&self, ops: Vec<Op>) -> Result<Vec<Change>, StoreError> {
+        let mut changes = Vec::with_capacity(ops.len());
         for op in ops {
             match op {
-                Op::Put(key, value) => self.put(&mut batch, key, &value)?,
-                Op::Delete(key) => self.delete(&mut batch, &key)?,
+                Op::Put(key, value) => changes.push((key.into(), Some(value.into()))),
+                Op::Delete(key) => changes.push((key.into(), None)),
                 Op::DeleteRange(range) => {
-                    self.db.range(range).keys().try_for_each(|key| self.delete(&mut batch, &key?))?
+                    self.contents.range(range).try_for_each(|entry| entry.map(|(key, _)| changes.push((key, None))))?
                 }
             }
         }
-        self.commits += 1;
-        batch.insert(keys::COMMITS, commit_count::encode(self.commits));
-        self.db.apply_batch(batch)?;
-        self.db.flush()?;
-        if !sled_sync::is_in_force() {
-            return Err(io::Error::other("this build of cidrd cannot make sled sync").into());
-        }
-        if Bug::SkippedSync.is_planted() { Ok(()) } else { Ok(self.commit_count.set(self.commits)?) }
+        Ok(changes)
     }
 
-    fn put(&mut self, batch: &mut sled::Batch, key: Key, value: &[u8]) -> sled::Result<()> {
-        self.delete_pieces(batch, &key)?;
-        let (first, rest) = value.split_at(value.len().min(PIECE_BYTES));
-        for (number, piece) in rest.chunks(PIECE_BYTES).enumerate() {
-            let number = u8::try_from(number).map_err(io::Error::other)?;
-            batch.insert([keys::pieces_of(&key), vec![number]].concat(), piece);
-            self.long_values.insert(keys::pieces_of(&key));
-        }
-        batch.insert(key, first);
+    fn start_checkpoint(&mut self) -> Result<(), StoreError> {
+        self.finish_checkpoint()?;
+        self.wal.switch_halves();
+        let changes = lock(&self.contents.recent).freeze();
+        let (sled, recent, commit_count, commits) =
+            (self.sled.clone(), self.contents.recent.clone(), self.commit_count.clone(), self.commits);
+        let checkpoint = thread::Builder::new().name("checkpoint".into()).spawn(move || {
+            let each = changes.iter().map(|(key, value)| (key.clone(), value.clone()));
+            lock(&sled).write(each, commits, Atomicity::KeyByKey)?;
+            lock(&recent).in_checkpoint = Arc::default();
+            commit_count.sync()
+        });
+        self.checkpoint = Some(checkpoint.map_err(StoreError::io(self.folder.path()))?);
         Ok(())
     }
 
-    fn delete(&mut self, batch: &mut sled::Batch, key: &[u8]) -> sled::Result<()> {
-        batch.remove(key);
-        self.delete_pieces(batch, key)
-    }
-
-    fn delete_pieces(&mut self, batch: &mut sled::Batch, key: &[u8]) -> sled::Result<()> {
-        if self.long_values.is_empty() || !self.long_values.remove(&keys::pieces_of(key)) {
-            return Ok(());
-        }
-        self.db.scan_prefix(keys::pieces_of(key)).keys().try_for_each(|piece| piece.map(|piece| batch.remove(piece)))
+    fn finish_checkpoint(&mut self) -> Result<(), StoreError> {
+        self.checkpoint.take().map_or(Ok(()), |thread| thread.join().unwrap_or(Err(StoreError::WriterEnded)))
     }
 }
 
@@ -115,83 +112,91 @@ impl Store for SledStore {
     }
 
     fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {
-        SledReader { db: sled::Db::clone(&self.db), path: self.path.clone() }.visit(range, usize::MAX, visit)
+        self.contents.range(range).try_for_each(|entry| entry.and_then(|(key, value)| visit(&key, &value)))
     }
 
     fn reader(&self) -> Arc<dyn Reader> {
-        Arc::new(SledReader { db: sled::Db::clone(&self.db), path: self.path.clone() })
+        Arc::new(self.contents.clone())
     }
 
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
         let _armed = self.watchdog.arm();
-        self.write(ops).map_err(|error| failure(&self.path, error))
+        let (changes, number) = (self.changes(ops)?, self.commits + 1);
+        let record = self.wal.encode(number, &changes);
+        if record.as_ref().is_none_or(|record| !self.wal.has_room_for(record)) {
+            self.start_checkpoint()?;
+        }
+        self.commits = number;
+        let Some(record) = record else {
+            self.finish_checkpoint()?;
+            lock(&self.sled).write(changes.into_iter(), number, Atomicity::AllOrNone)?;
+            self.commit_count.set(number)?;
+            return self.commit_count.sync();
+        };
+        self.wal.append(&record).map_err(StoreError::io(self.folder.path()))?;
+        lock(&self.contents.recent).since.extend(changes);
+        self.commit_count.set(number)
     }
 
     /// The folder's lock keeps every other writer out.
-    fn confirm(&self) -> Result<(), StoreError> {
+    fn confirm(&mut self) -> Result<(), StoreError> {
         Ok(())
     }
 }
 
-struct SledReader {
-    db: sled::Db,
-    path: PathBuf,
-}
-
-impl SledReader {
-    fn visit(&self, range: Range<Key>, limit: usize, visit: Visit) -> Result<(), StoreError> {
-        let failed = |error| failure(&self.path, error);
-        self.db.range(range).take(limit).try_for_each(|entry| {
-            let (key, first) = entry.map_err(failed)?;
-            if first.len() < PIECE_BYTES {
-                return visit(&key, &first);
-            }
-            let rest: Result<Vec<_>, _> = self.db.scan_prefix(keys::pieces_of(&key)).values().collect();
-            visit(&key, &[&*first, &rest.map_err(failed)?.concat()].concat())
-        })
+impl Contents {
+    fn range(&self, range: Range<Key>) -> impl Iterator<Item = Result<(IVec, IVec), StoreError>> {
+        // Before sled is read, which by then has whatever has left them.
+        let mut recent = lock(&self.recent).within(&range).into_iter().peekable();
+        let mut stored = self.sled.range(range).peekable();
+        let merged = iter::from_fn(move || {
+            let is_first =
+                |(key, _): &Change| stored.peek().is_none_or(|next| matches!(next, Ok(next) if *key <= next.0));
+            let Some((key, value)) = recent.next_if(is_first) else { return stored.next().map(Some) };
+            stored.next_if(|outdated| matches!(outdated, Ok(outdated) if outdated.0 == key));
+            Some(value.map(|value| Ok((key, value))))
+        });
+        merged.flatten()
     }
 }
 
-impl Reader for SledReader {
+impl Reader for Contents {
     fn read(&self, range: Range<Key>, limit: usize) -> Result<Entries, StoreError> {
-        let mut entries = Vec::new();
-        self.visit(range, limit, &mut |key, value| {
-            entries.push((key.to_vec(), value.to_vec()));
-            Ok(())
-        })?;
-        Ok(entries)
+        self.range(range).take(limit).map(|entry| entry.map(|(key, value)| (key.to_vec(), value.to_vec()))).collect()
     }
 }
 
-/// Cleans up what a killed server can leave behind, and sled's own recovery would misread.
-fn prepare_for_recovery(folder: &Path, acknowledged: u64) -> io::Result<()> {
-    if !folder.exists() {
-        return Ok(());
+impl Recent {
+    fn freeze(&mut self) -> Arc<Changes> {
+        self.in_checkpoint = mem::take(&mut self.since).into();
+        self.in_checkpoint.clone()
     }
-    if acknowledged == 0 {
-        // The first start was cut short, perhaps within sled's own set-up.
-        return fs::remove_dir_all(folder);
+
+    fn within(&self, Range { start, end }: &Range<Key>) -> Changes {
+        let bounds = (Bound::Included(&start[..]), Bound::Excluded(&end.max(start)[..]));
+        let both = self.in_checkpoint.range::<[u8], _>(bounds).chain(self.since.range::<[u8], _>(bounds));
+        both.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "generating") {
-            // sled would take a half-written snapshot for the latest.
-            fs::remove_file(path)?;
-        } else if path.ends_with("db") {
-            // The next snapshot must not refer to writes that a power cut could still undo.
-            fs::File::open(path)?.sync_all()?;
-        }
-    }
-    Ok(())
 }
 
-fn failure(path: &Path, error: sled::Error) -> StoreError {
-    match error {
-        sled::Error::Io(cause)
-            if !matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData) =>
-        {
-            StoreError::Io { path: path.to_owned(), cause }
-        }
-        other => StoreError::Damaged(format!("sled says: {other}")),
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[test]
+fn a_reader_sees_every_commit_whether_or_not_sled_has_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = SledStore::open(DataDir::claim(folder.path()).unwrap()).unwrap();
+    let (mut model, mut random) = (super::MemoryStore::default(), fastrand::Rng::with_seed(1));
+    for round in 0..300 {
+        let (low, high) = (random.u8(..30), random.u8(30..60));
+        // The log fills every few dozen rounds, and one commit is too large for it.
+        let value = vec![round as u8; if round == 150 { 2 << 20 } else { random.usize(..40_000) }];
+        let mut ops = vec![Op::Put(vec![b'a', low], value), Op::Put(vec![b'a', high], vec![round as u8])];
+        ops.extend(random.bool().then(|| Op::DeleteRange(vec![b'a', low + 1]..vec![b'a', high.min(low + 4)])));
+        store.commit(ops.clone()).and_then(|()| model.commit(ops)).unwrap();
+        let (range, limit) = (vec![b'a', random.u8(..30)]..vec![b'b'], random.usize(..60));
+        assert!(store.reader().read(range.clone(), limit).unwrap() == model.read(range, limit).unwrap(), "{round}");
     }
+    store.finish_checkpoint().unwrap();
 }

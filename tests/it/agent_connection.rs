@@ -158,3 +158,70 @@ async fn exec_and_oidc_credentials_work_and_a_refused_token_is_fetched_again() {
     let list = format!("/nonexistent:{}", cluster.kubeconfig_with(&json!({}), &oidc).display());
     becomes(true, async || run(words(AGENT, "audit").env("KUBECONFIG", &list), "").stdout.starts_with("1 Nodes")).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn nodes_are_read_as_json_where_protobuf_is_not_offered_or_not_readable() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    cluster.join_with("old", "10.0.0.0/24").await;
+    let proxy = Proxy::start(&cluster).await;
+    let traps = ["limit", "watch"].map(|query| proxy.trap(&format!("GET /api/v1/nodes?&{query}")));
+    let agent = proxy.agent(&cluster, &server, FLAGS);
+    for trap in traps {
+        trap.sprung().await.then(Fate::AsJson);
+    }
+    assert_eq!(cluster.serve("new").await, "10.0.1.0/24");
+    assert!(!agent.log().contains("WARN"), "{}", agent.log());
+
+    drop(agent);
+    let mut agent = cluster.agent(&server, FLAGS);
+    agent.logs("serving Nodes").await;
+    // A Node named "odd", with an annotation that is not UTF-8.
+    let node = b"k8s\0\x0a\x0a\x0a\x02v1\x12\x04Node\x12\x0f\x0a\x0d\x0a\x03odd\x62\x06\x0a\x01a\x12\x01\xff";
+    let create = http::Request::post("/api/v1/nodes").header("content-type", "application/vnd.kubernetes.protobuf");
+    cluster.client.request_text(create.body(node.to_vec()).unwrap()).await.unwrap();
+    assert_eq!(cluster.served("odd").await, "10.0.2.0/24");
+    assert_mentions(agent.log(), &["as JSON from now on"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_tight_flow_schema_slows_it_with_no_errors() {
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
+    let limits =
+        json!({"nominalConcurrencyShares": 1, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
+    let rule = json!({
+        "subjects": [{"kind": "ServiceAccount", "serviceAccount": {"namespace": "default", "name": "agent"}}],
+        "resourceRules": [{"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "clusterScope": true, "namespaces": ["*"]}],
+    });
+    for (kind, spec) in [
+        ("PriorityLevelConfiguration", json!({"type": "Limited", "limited": limits})),
+        (
+            "FlowSchema",
+            json!({"priorityLevelConfiguration": {"name": "tight"}, "matchingPrecedence": 5, "rules": [rule]}),
+        ),
+    ] {
+        let api = "flowcontrol.apiserver.k8s.io/v1";
+        let object = json!({"apiVersion": api, "kind": kind, "metadata": {"name": "tight"}, "spec": spec});
+        cluster.kubectl("create -f -", &object.to_string()).ok();
+    }
+    cluster.kubectl("create serviceaccount agent", "").ok();
+    let token = cluster.kubectl("create token agent", "").ok();
+    let kubeconfig = cluster.kubeconfig_for(&format!("https://{}", cluster.address), token.trim());
+    let start = || {
+        let mut command = cluster.agent_command(&server, &format!("{FLAGS} --cluster-id a"));
+        Process::spawn(command.env("KUBECONFIG", &kubeconfig))
+    };
+    // The refusal comes as protobuf too.
+    start().logs("nodes is forbidden").await;
+
+    cluster
+        .kubectl("create clusterrolebinding agent --clusterrole cluster-admin --serviceaccount default:agent", "")
+        .ok();
+    cluster.join_all((0..200).map(|at| format!("n{at}"))).await;
+    let agent = start();
+    assert_eq!(cluster.agrees_with(&server).await.len(), 200);
+    assert!(!agent.log().contains("WARN") && !agent.log().contains("ERROR"), "{}", agent.log());
+    let metrics = cluster.kubectl("get --raw /metrics", "").ok();
+    assert_mentions(metrics, &[r#"apiserver_flowcontrol_rejected_requests_total{flow_schema="tight""#]);
+}

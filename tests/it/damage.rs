@@ -70,7 +70,8 @@ async fn a_truncated_flipped_or_missing_file_is_never_served_as_whole() {
         let mut random = fastrand::Rng::with_seed(seed);
         run(words("cp", "-a").arg(&whole).arg(&server.data_dir), "").ok();
         let files = files_in(&server.data_dir);
-        let file = if random.bool() { server.data_dir.join("sled/db") } else { random.choice(files).unwrap() };
+        let any = random.choice(files).unwrap();
+        let file = random.choice([server.data_dir.join("sled/db"), server.data_dir.join("wal"), any]).unwrap();
         let done = damage(&file, &mut random);
         eprintln!("{done}");
         // A refusal must not turn into service at the next start.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 use cidrd::{AllocateRequest, Client};
 use futures::future::join_all;
 
-use crate::support::{Server, assert_disjoint, becomes, blocks, cidr, disk::Disk};
+use crate::support::{Process, Server, assert_disjoint, becomes, blocks, cidr, disk::Disk, words};
 
 const POOL: &str = "--pool pods=10.0.0.0/8,fd00::/32 --history-max-events 200";
 
@@ -71,7 +71,7 @@ async fn a_power_cut_under_load_loses_nothing() {
 #[tokio::test]
 #[ignore = "needs root, to mount a file system; run tests/run"]
 async fn a_full_or_read_only_disk_is_named_and_loses_nothing() {
-    let disk = Disk::tmpfs("4m");
+    let disk = Disk::tmpfs("6m");
     let mut server = Server::start_in(Some(&disk.path), POOL).await;
     let acknowledged = Acknowledged::default();
     load(server.client(), 0, &acknowledged).await;
@@ -84,4 +84,19 @@ async fn a_full_or_read_only_disk_is_named_and_loses_nothing() {
     disk.remount("rw");
     server.restart().await;
     assert_nothing_lost(&server, &acknowledged).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root and strace; run tests/run"]
+async fn a_lone_grant_takes_one_sync_and_an_idle_server_none() {
+    let server = Server::start(POOL).await;
+    let calls = "fsync,fdatasync,sync_file_range,syncfs,msync";
+    let mut strace = Process::spawn(&mut words("strace", &format!("-f -e trace={calls} -p {}", server.process.id())));
+    strace.logs("attached").await;
+    for at in 0..20 {
+        server.client().allocate(AllocateRequest::new(format!("owner-{at}")).pool("pods")).await.unwrap();
+    }
+    server.held().await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert_eq!(strace.log().matches("sync(").count(), 20, "{}", strace.log());
 }

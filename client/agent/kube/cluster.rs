@@ -1,4 +1,4 @@
-//! Requests to the API server, at a bounded rate and each with a deadline.
+//! Requests to the API server, at a pace that it can bear and each with a deadline.
 
 use std::{
     error::Error as _,
@@ -18,7 +18,12 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{config, flags::KubeFlags};
+use super::{
+    config,
+    flags::KubeFlags,
+    pace::Pace,
+    protobuf::{self, Decode, Unreadable},
+};
 
 /// The agent's name in events and in `managedFields`.
 pub const COMPONENT: &str = "cidrd-agent";
@@ -47,6 +52,8 @@ pub enum ApiError {
     Failed(String),
     #[error("the API server did not answer within {0:?}")]
     TimedOut(Duration),
+    #[error(transparent)]
+    Unreadable(Unreadable),
 }
 
 impl ApiError {
@@ -67,6 +74,9 @@ impl From<kube::Error> for ApiError {
             return Self::Refused(status);
         }
         let root_cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
+        if let Some(unreadable) = root_cause.and_then(|cause| cause.downcast_ref::<Unreadable>()) {
+            return Self::Unreadable(unreadable.clone());
+        }
         Self::Failed(root_cause.map_or(error.to_string(), ToString::to_string))
     }
 }
@@ -76,6 +86,7 @@ pub struct Cluster {
     connection: Arc<Mutex<Connection>>,
     quota: Option<Quota>,
     limiter: Option<DefaultDirectRateLimiter>,
+    pace: Pace,
 }
 
 struct Connection {
@@ -95,13 +106,16 @@ impl Cluster {
         let period = Duration::try_from_secs_f64(1.0 / qps).ok();
         let quota = period.and_then(Quota::with_period).map(|quota| quota.allow_burst(flags.kube_api_burst));
         let connection = Connection { client: config::client(config.clone())?, since: Some(Instant::now()) };
-        Ok(Self { config, connection: Arc::new(connection.into()), quota, limiter: quota.map(RateLimiter::direct) })
+        Ok(Self::new(config, Arc::new(connection.into()), quota))
     }
 
-    /// The same cluster with a rate limit of its own, for work that must not delay other work.
+    fn new(config: Config, connection: Arc<Mutex<Connection>>, quota: Option<Quota>) -> Self {
+        Self { config, connection, quota, limiter: quota.map(RateLimiter::direct), pace: Pace::default() }
+    }
+
+    /// The same cluster with limits of its own, for work that must not delay other work.
     pub fn with_own_limit(&self) -> Self {
-        let (config, connection) = (self.config.clone(), self.connection.clone());
-        Self { config, connection, quota: self.quota, limiter: self.quota.map(RateLimiter::direct) }
+        Self::new(self.config.clone(), self.connection.clone(), self.quota)
     }
 
     pub fn url(&self) -> &http::Uri {
@@ -118,15 +132,15 @@ impl Cluster {
         Api::all(self.client())
     }
 
-    /// Sends a request when the rate limit allows.
+    /// Sends a request when the limits allow.
     pub async fn request<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
         if let Some(limiter) = &self.limiter {
             limiter.until_ready().await;
         }
-        self.request_now(DEADLINE, request).await
+        self.pace.run(self.request_now(DEADLINE, request)).await
     }
 
-    /// Sends a request whatever the rate limit, for watches and Leases, which must not wait behind other work.
+    /// Sends a request whatever the limits, for watches and Leases, which must not wait behind other work.
     pub async fn request_now<T>(
         &self,
         deadline: Duration,
@@ -192,11 +206,22 @@ impl Cluster {
         kind: &K::DynamicType,
         fields: Option<&str>,
     ) -> Result<(Vec<K>, String), ApiError> {
+        self.list_decoding(kind, fields, None).await
+    }
+
+    /// With `decode`, in protobuf.
+    pub(super) async fn list_decoding<K: Listable>(
+        &self,
+        kind: &K::DynamicType,
+        fields: Option<&str>,
+        decode: Option<Decode<K>>,
+    ) -> Result<(Vec<K>, String), ApiError> {
         let mut params = ListParams::default().limit(PAGE_SIZE);
         params.field_selector = fields.map(str::to_owned);
         let mut objects = Vec::new();
         loop {
-            let page = self.request_now(DEADLINE, Api::<K>::all_with(self.client(), kind).list(&params)).await?;
+            let request = Request::new(K::url_path(kind, None)).list(&params).map_err(kube::Error::BuildRequest)?;
+            let page = self.request_now(DEADLINE, protobuf::list(&self.client(), request, decode)).await?;
             objects.extend(page.items);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {

@@ -10,8 +10,8 @@ pub struct KubeFlags {
     /// [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
     #[arg(long, env = "CIDRD_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// Requests per second to the API server; a negative number lifts the limit
-    #[arg(long, env = "CIDRD_KUBE_API_QPS", default_value_t = 20.0, value_name = "N", allow_negative_numbers = true)]
+    /// Requests per second to the API server, or a negative number for as many as it answers promptly
+    #[arg(long, env = "CIDRD_KUBE_API_QPS", default_value_t = -1.0, value_name = "N", allow_negative_numbers = true)]
     pub kube_api_qps: f64,
     /// Requests that may go at once, above that rate
     #[arg(long, env = "CIDRD_KUBE_API_BURST", default_value = "30", value_name = "N")]

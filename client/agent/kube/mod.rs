@@ -9,6 +9,8 @@ pub mod custom;
 pub mod events;
 pub mod flags;
 pub mod lease;
+mod pace;
+pub mod protobuf;
 pub mod queue;
 pub mod readiness;
 pub mod watch;

@@ -10,14 +10,15 @@ use futures::{
     stream::{self, LocalBoxStream},
 };
 use kube::{
-    Api, ResourceExt,
-    api::{WatchEvent, WatchParams},
+    ResourceExt,
+    api::{Request, WatchEvent, WatchParams},
 };
 use tokio::time::{Instant, sleep_until};
 
 use super::{
     backoff::Backoff,
     cluster::{ApiError, Cluster, DEADLINE, Listable, Object},
+    protobuf::{self, Decode},
     readiness::{Check, Readiness},
 };
 
@@ -57,6 +58,7 @@ pub struct Watch<'a, K: Listable> {
     /// The kind in each of its API versions, the best first, and the index of the one in use.
     kinds: (Vec<K::DynamicType>, usize),
     fields: Option<String>,
+    decode: Option<Decode<K>>,
     need: Need,
     is_connected: Check,
     backoff: Backoff,
@@ -79,6 +81,7 @@ impl<'a, K: Listable> Watch<'a, K> {
         Self {
             cluster,
             fields: None,
+            decode: None,
             need: Need::IfDefined,
             is_connected: readiness.add_check(),
             backoff: Backoff::waiting_for(format!("{}s from the API server at {}", K::kind(&kinds[0]), cluster.url())),
@@ -92,6 +95,10 @@ impl<'a, K: Listable> Watch<'a, K> {
     /// Watches only the object of this name.
     pub fn named(self, name: &str) -> Self {
         Self { fields: Some(format!("metadata.name={name}")), ..self }
+    }
+
+    pub fn in_protobuf(self, decode: Decode<K>) -> Self {
+        Self { decode: Some(decode), ..self }
     }
 
     /// Reports a 403 or 404 as [`Change::NotOffered`], and stays ready.
@@ -129,6 +136,10 @@ impl<'a, K: Listable> Watch<'a, K> {
                     if self.kinds.1 == self.kinds.0.len() {
                         return self.give_up(DEFINITION_INTERVAL, error);
                     }
+                }
+                _ if matches!(error, ApiError::Unreadable(_)) => {
+                    tracing::info!("{error}; reading {}s as JSON from now on", K::kind(self.kind()));
+                    self.decode = None;
                 }
                 _ if self.version.is_some() && calls_for_a_list(&error) => self.version = None,
                 _ => {
@@ -174,15 +185,17 @@ impl<'a, K: Listable> Watch<'a, K> {
 
     async fn connect(&mut self) -> Result<Option<Change<K>>, ApiError> {
         let Some(version) = &self.version else {
-            let (objects, version) = self.cluster.list_with(self.kind(), self.fields.as_deref()).await?;
+            let (objects, version) =
+                self.cluster.list_decoding(self.kind(), self.fields.as_deref(), self.decode).await?;
             self.version = Some(version);
             return Ok(Some(Change::Listed(objects)));
         };
         let mut params = WatchParams::default().timeout(WATCH_SECONDS);
         params.field_selector.clone_from(&self.fields);
         self.not_before = Instant::now() + RESTART_INTERVAL;
-        let api = Api::<K>::all_with(self.cluster.client(), self.kind());
-        self.events = Some(self.cluster.request_now(DEADLINE, api.watch(&params, version)).await?.boxed_local());
+        let request = Request::new(K::url_path(self.kind(), None)).watch(&params, version);
+        let (client, request) = (self.cluster.client(), request.map_err(kube::Error::BuildRequest)?);
+        self.events = Some(self.cluster.request_now(DEADLINE, protobuf::watch(&client, request, self.decode)).await?);
         self.backoff.succeeded();
         Ok((!self.is_connected.passes()).then_some(Change::Reconnected))
     }

@@ -38,7 +38,7 @@ impl<'a> Inputs<'a> {
         let mut metrics_timer = interval(METRICS_INTERVAL);
         metrics_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            nodes: Watch::new(cluster, readiness).start(),
+            nodes: Watch::new(cluster, readiness).in_protobuf(NodeObject::decode).start(),
             service_cidrs: Watch::new(cluster, readiness).optional().start(),
             lookups,
             metrics_timer,

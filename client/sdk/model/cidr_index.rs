@@ -78,8 +78,11 @@ impl<T: Ord> CidrIndex<T> {
 
 impl<T: Ord> FromIterator<(Cidr, T)> for CidrIndex<T> {
     fn from_iter<I: IntoIterator<Item = (Cidr, T)>>(entries: I) -> Self {
-        let mut index = Self::default();
-        entries.into_iter().for_each(|(cidr, value)| index.insert(cidr, value));
-        index
+        let entries = BTreeSet::from_iter(entries.into_iter().map(|(cidr, value)| (cidr, Some(value))));
+        let mut lengths_in_use = BTreeMap::new();
+        for (cidr, _) in &entries {
+            *lengths_in_use.entry((cidr.family(), cidr.prefix_length())).or_default() += 1;
+        }
+        Self { entries, lengths_in_use }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use tokio_rustls::rustls::{ClientConfig, Error, RootCertStore, crypto::aws_lc_rs};
+use tokio_rustls::rustls::{
+    ClientConfig, Error, RootCertStore,
+    crypto::{CryptoProvider, aws_lc_rs},
+};
 use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
 use super::pem::{read_authorities, read_certificates, read_key, read_text, unusable};
@@ -58,8 +61,8 @@ impl Credentials {
             Ok(roots)
         };
         let roots = self.ca_file.as_deref().map_or_else(system_roots, read_authorities)?;
-        let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions();
+        let provider = CryptoProvider::get_default().cloned().unwrap_or_else(|| aws_lc_rs::default_provider().into());
+        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let builder = builder.map_err(|error| CredentialsError(error.to_string()))?.with_root_certificates(roots);
         let mut config = match (&self.cert_file, &self.key_file) {
             (Some(certificate), Some(key)) => builder

@@ -4,7 +4,7 @@ use std::{iter, sync::Arc};
 
 use cidrd::{Allocation, AllocationQuery, Cidr, Family, Filter, Revision};
 
-use crate::ledger::{Ledger, Refusal, Snapshot, space::Space, walk::first_after};
+use crate::ledger::{Ledger, Refusal, Snapshot, packed::Owner, space::Space, walk::first_after};
 
 /// The most blocks that one read takes from the index, but for further owners of the last one.
 const MOST_BLOCKS: usize = if cfg!(test) { 5 } else { 16_384 };
@@ -26,7 +26,7 @@ impl Place {
 /// Consecutive blocks of one space, with the means to see them as they were at an earlier revision.
 pub struct Stretch {
     pub snapshot: Snapshot,
-    blocks: Vec<(Cidr, Arc<str>)>,
+    blocks: Vec<(Cidr, Owner)>,
     start: Option<Place>,
     /// Its last block, if more follow. It ends on no owner, since the caller may not be allowed to learn that name.
     pub end: Option<Cidr>,
@@ -61,7 +61,7 @@ impl Ledger {
         let mut snapshot = self.snapshot(Some(name));
         snapshot.narrow(name, Vec::new());
         let found = self.spaces.get(name).into_iter();
-        let (mut taken, mut end) = (Vec::<(Cidr, Arc<str>)>::new(), None);
+        let (mut taken, mut end) = (Vec::<(Cidr, Owner)>::new(), None);
         for (block, owner) in
             found.flat_map(|space| blocks(space, filter.pool.as_deref(), filter.address, start.as_ref()))
         {
@@ -81,21 +81,21 @@ impl Stretch {
         &'a mut self,
         revision: &Revision,
         query: &'a AllocationQuery,
-    ) -> Result<impl Iterator<Item = (Cidr, &'a Allocation)> + use<'a>, Refusal> {
+    ) -> Result<impl Iterator<Item = (Cidr, Arc<Allocation>)> + use<'a>, Refusal> {
         let Self { snapshot, blocks, start, end } = self;
         snapshot.rewind(revision, &query.filter)?;
         let from_the_top = Default::default();
         let changed = snapshot.matching(&query.filter, &from_the_top);
-        let changed = changed.filter_map(|then| Some((query.first_block(then)?, &*then.owner)));
-        let is_inside = |&(block, owner): &(Cidr, &str)| {
-            start.as_ref().is_none_or(|start| start.is_before(block, owner)) && end.is_none_or(|end| block <= end)
+        let changed = changed.filter_map(|then| Some((query.first_block(&then)?, Owner::from(&*then.owner))));
+        let is_inside = |(block, owner): &(Cidr, Owner)| {
+            start.as_ref().is_none_or(|start| start.is_before(*block, owner)) && end.is_none_or(|end| *block <= end)
         };
-        blocks.extend(changed.filter(is_inside).map(|(block, owner)| (block, owner.into())));
+        blocks.extend(changed.filter(is_inside));
         blocks.sort();
         blocks.dedup();
         let (snapshot, space) = (&*snapshot, query.filter.space.as_deref().unwrap_or_default());
         let held = blocks.iter().filter_map(move |(block, owner)| Some((*block, snapshot.get(space, owner)?)));
-        Ok(held.filter(|&(block, held)| query.first_block(held) == Some(block) && query.matches(held)))
+        Ok(held.filter(|(block, held)| query.first_block(held) == Some(*block) && query.matches(held)))
     }
 }
 
@@ -105,7 +105,7 @@ fn blocks<'a>(
     pool: Option<&str>,
     address: Option<Cidr>,
     start: Option<&'a Place>,
-) -> impl Iterator<Item = (Cidr, &'a Arc<str>)> + use<'a> {
+) -> impl Iterator<Item = (Cidr, &'a Owner)> + use<'a> {
     let mut ranges: Vec<_> = match pool {
         Some(name) => {
             // A child with the very same range leaves the pool nothing there.
@@ -134,7 +134,7 @@ fn inside(
     window: Cidr,
     from: Cidr,
     skipped: impl Iterator<Item = Cidr>,
-) -> impl Iterator<Item = (Cidr, &Arc<str>)> {
+) -> impl Iterator<Item = (Cidr, &Owner)> {
     let (mut entries, mut skipped) = (space.held().starting_at(from), skipped.peekable());
     iter::from_fn(move || {
         loop {

@@ -7,6 +7,7 @@ use cidrd::{Allocation, Cause, Change, Cidr, EventKind, Pool, PoolKind, PoolSpec
 use super::draft::Draft;
 use crate::ledger::{
     Call, Cursor, Ledger, Refusal, Write,
+    packed::Owner,
     space::{Pools, Space},
 };
 
@@ -18,7 +19,7 @@ struct Checked {
     deleted: Vec<Arc<Pool>>,
     moved: Vec<Arc<Allocation>>,
     /// The owners with an expiry whose pause may end.
-    paused: BTreeSet<Arc<str>>,
+    paused: BTreeSet<Owner>,
     /// Where the mask or the gateway of addresses changes.
     subnets: Vec<Cidr>,
 }

@@ -32,7 +32,7 @@ impl Draft<'_> {
             }
             for (block, holder) in blocks {
                 if self.check_block(block, holder)? {
-                    moved.extend(self.space.allocations().get(holder).map(|held| (holder, held.clone())));
+                    moved.extend(self.space.allocations().get(holder).map(|held| (holder, held)));
                     limits::at_most("ranges", moved.len(), limits::MOVED, "allocations that change pools")?;
                 }
             }

@@ -12,13 +12,16 @@ use cidrd::{Allocation, Block, Cidr, Family, Pool};
 
 use super::{Pools, Space};
 use crate::{
-    ledger::{CoolingBlock, Cursor, Write, cooling::CoolingEntry, pool_rules::ranges_of, pool_state::PoolState, walk},
+    ledger::{
+        CoolingBlock, Cursor, Write, cooling::CoolingEntry, packed::Owner, pool_rules::ranges_of,
+        pool_state::PoolState, walk,
+    },
     planted::Bug,
 };
 
 /// One fact as it was before a change.
 pub enum Undo {
-    Allocation(Arc<str>, Option<Arc<Allocation>>),
+    Allocation(Owner, Option<Arc<Allocation>>),
     Cooling(Cidr, Option<CoolingEntry>),
     Pools(Pools),
     Cursors(String, BTreeMap<Family, Cidr>),
@@ -30,14 +33,13 @@ impl Space {
         self.swap_pool(&pool.spec.name.clone(), Some(pool));
     }
 
-    /// Pools come first.
-    pub fn index_allocation(&mut self, mut allocation: Allocation) {
+    /// Pools come first. Its blocks go to [`Self::derive_everything`], with the owner that this returns.
+    pub fn load_allocation(&mut self, allocation: &mut Allocation) -> Owner {
         allocation.blocks.iter_mut().for_each(|block| self.describe(&allocation.owner, block));
-        let owner: Arc<str> = allocation.owner.as_str().into();
-        let allocation = Arc::new(allocation);
-        self.store(owner, Some(allocation.clone()));
-        let conflicts = allocation.blocks.iter().filter(|block| block.conflict);
-        conflicts.for_each(|block| self.flag_neighbours(&allocation.owner, block.cidr));
+        let (owner, _) = self.allocations.insert(allocation);
+        self.expiries.extend(allocation.expiry.map(|expiry| (expiry.time, owner.clone())));
+        self.count(allocation, 1);
+        owner
     }
 
     /// Pools come first.
@@ -46,7 +48,19 @@ impl Space {
         self.set_cooling(block.cidr, Some((block, end).into()));
     }
 
-    pub fn derive_everything(&mut self) {
+    pub fn derive_everything(&mut self, blocks: Vec<(Cidr, Owner)>) {
+        self.held = blocks.into_iter().collect();
+        // In address order, a block that overlaps others lies in the last one that lay in none.
+        let (mut outermost, mut in_conflict) = (None::<(Cidr, &Owner)>, Vec::new());
+        for (block, owner) in self.held.iter() {
+            match outermost.filter(|(around, _)| around.contains(block)) {
+                Some((_, other)) => in_conflict.extend([other.clone(), owner.clone()]),
+                None => outermost = Some((block, owner)),
+            }
+        }
+        in_conflict.sort();
+        in_conflict.dedup();
+        self.redescribe_owners(in_conflict);
         for pool in Vec::from_iter(self.pools().map(|state| state.pool.clone())) {
             self.lay_out(&pool.spec.name, &pool.spec.ranges);
         }
@@ -63,8 +77,7 @@ impl Space {
         after: Option<Arc<Allocation>>,
         cooling_since: Option<SystemTime>,
     ) -> Vec<Write> {
-        let key = self.allocations.get_key_value(owner).map_or_else(|| owner.into(), |(key, _)| key.clone());
-        let before = self.store(key, after.clone());
+        let before = self.store(owner, after.as_deref());
         let missing_from = |other: &Option<Arc<Allocation>>, block: &Block| {
             other.as_ref().is_none_or(|other| other.cidrs().all(|cidr| cidr != block.cidr))
         };
@@ -139,7 +152,7 @@ impl Space {
         while self.next_expiry()? <= now {
             let (_, owner) = self.expiries.remove_min()?;
             if let Some(expired) = self.allocations.get(&owner).filter(|held| !self.is_paused(held)) {
-                return Some(expired.clone());
+                return Some(expired);
             }
         }
         None
@@ -157,7 +170,7 @@ impl Space {
                     let cidrs = |allocation: &Option<Arc<Allocation>>| {
                         BTreeSet::from_iter(allocation.iter().flat_map(|it| it.cidrs()))
                     };
-                    let (restored, dropped) = (cidrs(&before), cidrs(&self.store(owner, before)));
+                    let (restored, dropped) = (cidrs(&before), cidrs(&self.store(&owner, before.as_deref())));
                     restored.symmetric_difference(&dropped).for_each(|&cidr| self.refresh(cidr));
                 }
                 Undo::Cooling(cidr, before) => {
@@ -190,38 +203,40 @@ impl Space {
     }
 
     /// The one place that changes `allocations`, so that the indexes and counts follow.
-    fn store(&mut self, owner: Arc<str>, after: Option<Arc<Allocation>>) -> Option<Arc<Allocation>> {
-        let before = match after.clone() {
-            Some(allocation) => self.allocations.insert(owner.clone(), allocation),
-            None => self.allocations.remove(&owner),
+    fn store(&mut self, name: &str, after: Option<&Allocation>) -> Option<Arc<Allocation>> {
+        let (owner, before) = match after {
+            Some(allocation) => self.allocations.insert(allocation),
+            None => (name.into(), self.allocations.remove(name)),
         };
         if let Some(before) = &before {
             before.cidrs().for_each(|cidr| self.held.remove(cidr, owner.clone()));
             if let Some(expiry) = before.expiry.filter(|_| !Bug::StaleExpiry.is_planted()) {
                 self.expiries.remove(&(expiry.time, owner.clone()));
             }
+            self.count(before, -1);
         }
-        if let Some(after) = &after {
+        if let Some(after) = after {
             after.cidrs().for_each(|cidr| self.held.insert(cidr, owner.clone()));
             self.expiries.extend(after.expiry.map(|expiry| (expiry.time, owner.clone())));
+            self.count(after, 1);
         }
         if let Some(undo_log) = &mut self.undo_log {
             undo_log.push(Undo::Allocation(owner, before.clone()));
         }
-        for (allocation, step) in [(&after, 1), (&before, -1)] {
-            let expires = allocation.as_ref().is_some_and(|allocation| allocation.expiry.is_some());
-            for block in allocation.iter().flat_map(|allocation| &allocation.blocks) {
-                let key = (block.pool.clone(), block.cidr.family());
-                let count = self.counts.entry(key.clone()).or_default();
-                count.held = count.held.saturating_add_signed(step);
-                count.conflicts = count.conflicts.saturating_add_signed(step * i64::from(block.conflict));
-                count.expiring = count.expiring.saturating_add_signed(step * i64::from(expires));
-                if count.held == 0 {
-                    self.counts.remove(&key);
-                }
+        before
+    }
+
+    fn count(&mut self, allocation: &Allocation, step: i64) {
+        for block in &allocation.blocks {
+            let key = || (block.pool.clone(), block.cidr.family());
+            let count = self.counts.entry(key()).or_default();
+            count.held = count.held.saturating_add_signed(step);
+            count.conflicts = count.conflicts.saturating_add_signed(step * i64::from(block.conflict));
+            count.expiring = count.expiring.saturating_add_signed(step * i64::from(allocation.expiry.is_some()));
+            if count.held == 0 {
+                self.counts.remove(&key());
             }
         }
-        before
     }
 
     /// Describes the blocks that overlap `window` anew.
@@ -237,15 +252,15 @@ impl Space {
         self.redescribe_owners(neighbours.into_iter().map(|(_, holder)| holder.clone()).collect());
     }
 
-    fn redescribe_owners(&mut self, owners: Vec<Arc<str>>) {
+    fn redescribe_owners(&mut self, owners: Vec<Owner>) {
         for owner in owners {
             let Some(allocation) = self.allocations.get(&owner) else { continue };
             let mut blocks = allocation.blocks.clone();
             blocks.iter_mut().for_each(|block| self.describe(&owner, block));
             if blocks != allocation.blocks {
-                let mut described = Allocation::clone(allocation);
+                let mut described = Arc::unwrap_or_clone(allocation);
                 described.blocks = blocks;
-                self.store(owner, Some(Arc::new(described)));
+                self.store(&owner, Some(&described));
             }
         }
     }

@@ -9,7 +9,6 @@ mod state;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     iter,
-    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -17,13 +16,15 @@ use cidrd::{Allocation, Block, Cidr, Family, Pool, PoolKind, cidr_index::CidrInd
 
 use self::changes::Undo;
 pub use self::layout::Pools;
-use super::{cooling::Cooling, pool_state::PoolState, walk};
-
-/// By owner. A clone is a snapshot, and costs nothing until one side changes.
-pub type Allocations = imbl::OrdMap<Arc<str>, Arc<Allocation>>;
+use super::{
+    cooling::Cooling,
+    packed::{Allocations, Owner},
+    pool_state::PoolState,
+    walk,
+};
 
 /// Owners by the time at which they expire. A clone is a snapshot too.
-pub type Expiries = imbl::OrdSet<(SystemTime, Arc<str>)>;
+pub type Expiries = imbl::OrdSet<(SystemTime, Owner)>;
 
 #[derive(Default)]
 pub struct Space {
@@ -39,7 +40,7 @@ pub struct Space {
     /// The pools that may be chosen for a request that names none.
     auto_selected: BTreeSet<String>,
     /// Every allocation's blocks, with its owner.
-    held: CidrIndex<Arc<str>>,
+    held: CidrIndex<Owner>,
     /// By pool, or `None` for the blocks in no pool.
     counts: HashMap<(Option<String>, Family), BlockCounts>,
     /// The owners that expire, soonest first. One that came due in a paused pool is left out until it is stored again.
@@ -90,7 +91,7 @@ impl Space {
         &self.cooling
     }
 
-    pub fn held(&self) -> &CidrIndex<Arc<str>> {
+    pub fn held(&self) -> &CidrIndex<Owner> {
         &self.held
     }
 
@@ -169,11 +170,11 @@ impl Space {
     }
 
     /// The owners that would expire, were this pool not paused.
-    pub fn expiring_in(&self, name: &str) -> Vec<Arc<str>> {
+    pub fn expiring_in(&self, name: &str) -> Vec<Owner> {
         let state = self.pool(name).filter(|_| self.counts_of(name).any(|count| count.expiring > 0));
         let ranges = state.into_iter().flat_map(|state| &state.spec().ranges);
         let owners = ranges.flat_map(|&range| self.own(&self.held, name, range)).map(|(_, owner)| owner);
-        owners.filter(|owner| self.allocations.get(*owner).is_some_and(|held| held.expiry.is_some())).cloned().collect()
+        owners.filter(|owner| self.allocations.get(owner).is_some_and(|held| held.expiry.is_some())).cloned().collect()
     }
 
     pub fn conflicts_outside_pools(&self, family: Family) -> Option<u64> {

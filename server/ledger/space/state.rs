@@ -29,10 +29,10 @@ impl Space {
         let by_address = Vec::from_iter(blocks.keys().map(|&cidr| cooling.overlapping(cidr).count()));
         let counts = counts.iter().map(|(key, count)| (key.clone(), (count.held, count.conflicts, count.expiring)));
         // Whether the index has a paused allocation makes no difference.
-        let expiries = expiries.iter().filter(|(_, owner)| !self.is_paused(&allocations[owner])).cloned();
+        let expiries = expiries.iter().filter(|(_, owner)| !self.is_paused(&allocations.get(owner).unwrap())).cloned();
         (
             Vec::from_iter(pools),
-            allocations.clone(),
+            Vec::from_iter(allocations.clone().into_all()),
             (blocks, by_address, cooling.first_to_end()),
             format!("{cooling_counts:?} {ranges:?} {outside_gateways:?} {auto_selected:?} {held:?}"),
             BTreeMap::from_iter(counts),

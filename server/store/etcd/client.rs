@@ -31,7 +31,7 @@ use crate::store::Key;
 
 const TXN: &str = "/etcdserverpb.KV/Txn";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum EtcdError {
     #[error("this replica no longer leads")]
     Deposed,

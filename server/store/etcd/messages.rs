@@ -27,8 +27,8 @@ impl Compare {
         Self { target: CompareTarget::Create.into(), key, target_union: Some(TargetUnion::CreateRevision(revision)) }
     }
 
-    pub fn changed_at(key: Key, revision: i64) -> Self {
-        Self { target: CompareTarget::Mod.into(), key, target_union: Some(TargetUnion::ModRevision(revision)) }
+    pub fn has_version(key: Key, version: i64) -> Self {
+        Self { target: CompareTarget::Version.into(), key, target_union: Some(TargetUnion::Version(version)) }
     }
 }
 

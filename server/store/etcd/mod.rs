@@ -1,25 +1,33 @@
 //! The store on etcd, as one leader sees it during one term.
 //!
 //! Every transaction, reads too, is fenced: it holds only if the leader's key is still the one that began
-//! this term, and the last commit is the last that this store made. No read is of a past revision, so
-//! compaction cannot disturb one.
+//! this term, and etcd has had exactly the commits that come before it. So several can be in flight, and still
+//! take effect only in order. No read is of a past revision, so compaction cannot disturb one.
 
 mod client;
 pub mod messages;
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use tokio::runtime::Handle;
 
 pub use self::client::{Etcd, EtcdError, Login};
 use self::messages::{Compare, RangeResponse, RequestOp, TxnRequest};
-use super::{Capacity, Entries, Key, Op, Reader, Store, StoreError, Visit};
+use super::{Capacity, Entries, Key, OnDurable, Op, Reader, Store, StoreError, Visit};
 use crate::planted::Bug;
 
 /// etcd's defaults, less room for the fence and for framing.
 const CAPACITY: Capacity = Capacity { ops: 128 - 1, bytes: (1536 - 48) << 10 };
 /// A page of a scan grows towards this size.
 const PAGE_BYTES: usize = 4 << 20;
+/// Each that overtakes the one before it is sent twice.
+const IN_FLIGHT: usize = 2;
+
+type Commit = Shared<BoxFuture<'static, Result<(), EtcdError>>>;
 
 #[derive(Clone)]
 pub struct Keys {
@@ -51,7 +59,9 @@ pub struct EtcdStore {
     keys: Keys,
     runtime: Handle,
     term: i64,
-    last_commit: i64,
+    /// The version that the key `last_commit` has once those in flight have landed.
+    commits: i64,
+    in_flight: VecDeque<Commit>,
 }
 
 impl EtcdStore {
@@ -59,13 +69,24 @@ impl EtcdStore {
     pub fn open(etcd: Etcd, keys: Keys, term: i64) -> Result<Self, StoreError> {
         let runtime = Handle::current();
         let (entry, _) = runtime.block_on(etcd.get(keys.last_commit()))?;
-        Ok(Self { etcd, keys, runtime, term, last_commit: entry.map_or(0, |entry| entry.mod_revision) })
+        Ok(Self { etcd, keys, runtime, term, commits: entry.map_or(0, |it| it.version), in_flight: VecDeque::new() })
+    }
+
+    /// Waits until no more than so many commits are in flight.
+    fn wait_for_all_but(&mut self, left: usize) -> Result<(), EtcdError> {
+        while let Some(oldest) = self.in_flight.front().filter(|it| self.in_flight.len() > left || it.peek().is_some())
+        {
+            // One that failed stays, and so fails every later call.
+            self.runtime.block_on(oldest.clone())?;
+            self.in_flight.pop_front();
+        }
+        Ok(())
     }
 
     fn fenced(&self, success: Vec<RequestOp>) -> TxnRequest {
         let compare = vec![
             Compare::created_at(self.keys.leader(), self.term),
-            Compare::changed_at(self.keys.last_commit(), self.last_commit),
+            Compare::has_version(self.keys.last_commit(), self.commits),
         ];
         TxnRequest { compare: if Bug::MissingFence.is_planted() { Vec::new() } else { compare }, success }
     }
@@ -103,7 +124,7 @@ impl Reader for EtcdStore {
 
 impl Store for EtcdStore {
     fn reader(&self) -> Arc<dyn Reader> {
-        Arc::new(self.clone())
+        Arc::new(Self { in_flight: VecDeque::new(), ..self.clone() })
     }
 
     fn capacity(&self) -> Capacity {
@@ -126,6 +147,12 @@ impl Store for EtcdStore {
     }
 
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
+        self.start_commit(ops, Box::new(|| ()))?;
+        self.finish_commits()
+    }
+
+    fn start_commit(&mut self, ops: Vec<Op>, on_durable: OnDurable) -> Result<(), StoreError> {
+        self.wait_for_all_but(IN_FLIGHT - 1)?;
         let keys = &self.keys;
         let operations = ops.into_iter().map(|op| match op {
             Op::Put(key, value) => RequestOp::put(keys.data(&key), value, 0),
@@ -133,18 +160,37 @@ impl Store for EtcdStore {
             Op::DeleteRange(range) => RequestOp::delete(keys.data(&range.start), keys.data(&range.end)),
         });
         let txn = self.fenced(operations.chain([RequestOp::put(keys.last_commit(), Vec::new(), 0)]).collect());
-        let outcome = self.runtime.block_on(self.etcd.write(txn))?;
-        if !outcome.succeeded {
-            return Err(EtcdError::Deposed.into());
-        }
-        self.last_commit = outcome.revision();
+        let (etcd, earlier) = (self.etcd.clone(), self.in_flight.back().cloned());
+        let commit = async move { write_after(&etcd, earlier, txn).await.map(|()| on_durable()) };
+        let commit = commit.boxed().shared();
+        self.runtime.spawn(commit.clone());
+        self.in_flight.push_back(commit);
+        self.commits += 1;
         Ok(())
     }
 
-    fn confirm(&self) -> Result<(), StoreError> {
+    fn finish_commits(&mut self) -> Result<(), StoreError> {
+        Ok(self.wait_for_all_but(0)?)
+    }
+
+    fn confirm(&mut self) -> Result<(), StoreError> {
+        self.finish_commits()?;
         if !Bug::StaleRead.is_planted() {
             self.read_fenced(RequestOp::read(self.keys.last_commit(), Key::new(), 0))?;
         }
         Ok(())
     }
+}
+
+/// Sends a transaction at once, and ends only after the one before it.
+async fn write_after(etcd: &Etcd, earlier: Option<Commit>, txn: TxnRequest) -> Result<(), EtcdError> {
+    if let Some(earlier) = earlier {
+        let outcome = etcd.write(txn.clone()).await;
+        earlier.await?;
+        // If not, it may only have overtaken the earlier one.
+        if outcome?.succeeded {
+            return Ok(());
+        }
+    }
+    if etcd.write(txn).await?.succeeded { Ok(()) } else { Err(EtcdError::Deposed) }
 }

@@ -22,15 +22,14 @@ use crate::store::{Key, StoreError, damaged, decode, keys};
 impl View {
     /// The allocations that overlapped `address` at `revision`, by owner. `current` has those that do at a later
     /// revision, which is not later than this view.
-    pub fn holders<'a>(
+    pub fn holders(
         &self,
         space: &str,
         address: Cidr,
         revision: u64,
-        current: impl Iterator<Item = &'a Allocation>,
+        current: impl Iterator<Item = Arc<Allocation>>,
     ) -> Result<BTreeMap<String, Arc<Allocation>>, StoreError> {
-        let mut found: Vec<_> =
-            current.filter(|held| start_revision(held) <= revision).cloned().map(Arc::new).collect();
+        let mut found: Vec<_> = current.filter(|held| start_revision(held) <= revision).collect();
         for event in self.tail.iter().filter(|event| event.revision.number() > revision) {
             let ended = event.allocation.as_ref().and_then(|change| change.before());
             let was_holder = |ended: &&Arc<Allocation>| {

@@ -144,6 +144,12 @@ impl History {
         self.published.send_replace(self.state.clone());
     }
 
+    /// What publishes it as it is now.
+    pub fn publish_later(&self) -> impl FnOnce() + use<> {
+        let (published, state) = (self.published.clone(), self.state.clone());
+        move || drop(published.send_replace(state))
+    }
+
     /// When [`Self::maintain`] next has work.
     pub fn due(&self, retention: &Retention) -> Option<SystemTime> {
         if self.is_over(retention) || self.is_tail_full() {
@@ -164,6 +170,8 @@ impl History {
         if self.due(retention).is_none_or(|due| now < due) {
             return Ok(());
         }
+        // The tail is about to be published.
+        store.finish_commits()?;
         let oldest_kept = now.checked_sub(retention.age).map_or(0, unix_nanos);
         let has_old_event = self.state.tail.front().is_some_and(|event| unix_nanos(event.time) < oldest_kept);
         let arrived = self.state.tail.len();

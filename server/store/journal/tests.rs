@@ -65,7 +65,7 @@ impl Store for Recording {
         Ok(())
     }
 
-    fn confirm(&self) -> Result<(), StoreError> {
+    fn confirm(&mut self) -> Result<(), StoreError> {
         self.store.confirm()
     }
 

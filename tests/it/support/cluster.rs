@@ -83,7 +83,7 @@ impl Cluster {
     pub fn agent_command(&self, server: &Server, flags: &str) -> Command {
         let mut command = words(AGENT, flags);
         command.env("KUBECONFIG", &self.kubeconfig).env("CIDRD_SERVER", server.url());
-        command.env("CIDRD_LEADER_ELECT", "false").env("CIDRD_KUBE_API_QPS", "-1");
+        command.env("CIDRD_LEADER_ELECT", "false");
         command
     }
 

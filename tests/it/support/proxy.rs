@@ -27,6 +27,8 @@ pub enum Fate {
     LoseReply,
     /// The API server never sees it, and the caller gets this HTTP status.
     Refuse(u16),
+    /// The API server answers in JSON, whatever was asked for.
+    AsJson,
 }
 
 #[derive(Default)]
@@ -142,6 +144,9 @@ async fn forward(
         return Ok(Response::builder().status(code).body(status.to_string().into_bytes().into())?);
     }
     head.headers.remove("authorization");
+    if fate == Fate::AsJson {
+        head.headers.remove("accept");
+    }
     let reply = client.send(Request::from_parts(head, body.to_vec().into())).await?;
     state.lock().unwrap().replies_lost += usize::from(fate == Fate::LoseReply);
     if fate == Fate::LoseReply { Err("lost".into()) } else { Ok(reply) }

@@ -12,6 +12,7 @@ use tonic::transport::Channel;
 use super::{CIDRCTL, CIDRD, PATIENCE, Process, Ran, blocks, own_loopback, run, words};
 
 pub struct Server {
+    program: String,
     pub process: Process,
     pub address: String,
     pub data_dir: PathBuf,
@@ -25,16 +26,24 @@ impl Server {
     }
 
     pub async fn start_in(data_dir: Option<&Path>, flags: &str) -> Self {
+        Self::start_program(CIDRD, data_dir, flags).await
+    }
+
+    pub async fn start_program(program: &str, data_dir: Option<&Path>, flags: &str) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let data_dir = data_dir.map_or(scratch.path().join("data"), Path::to_owned);
         let address = format!("{}:17431", own_loopback());
-        let mut process = Self::spawn(&address, &data_dir, flags);
+        let mut process = Self::spawn_program(program, &address, &data_dir, flags);
         process.logs("serving").await;
-        Self { process, address, data_dir, flags: flags.to_owned(), scratch }
+        Self { program: program.to_owned(), process, address, data_dir, flags: flags.to_owned(), scratch }
     }
 
     pub fn spawn(address: &str, data_dir: &Path, flags: &str) -> Process {
-        let mut command = words(CIDRD, flags);
+        Self::spawn_program(CIDRD, address, data_dir, flags)
+    }
+
+    fn spawn_program(program: &str, address: &str, data_dir: &Path, flags: &str) -> Process {
+        let mut command = words(program, flags);
         if !flags.contains("--etcd-endpoints") {
             command.arg("--data-dir").arg(data_dir);
         }
@@ -44,7 +53,7 @@ impl Server {
     /// Kills it if it runs, and starts it again, without waiting.
     pub fn respawn(&mut self) {
         self.process.kill();
-        self.process = Self::spawn(&self.address, &self.data_dir, &self.flags);
+        self.process = Self::spawn_program(&self.program, &self.address, &self.data_dir, &self.flags);
     }
 
     pub async fn restart(&mut self) {

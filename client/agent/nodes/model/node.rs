@@ -5,6 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 use cidrd::{Cidr, Labels, parse_address};
 use k8s_openapi::ClusterResourceScope;
 use kube::api::ObjectMeta;
+use prost::{DecodeError, Message, bytes::Bytes};
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{host::annotation, kube::cidrs::parse_stored};
@@ -35,69 +36,105 @@ pub struct Node {
 
 /// A [`Node`] with the metadata that the Kubernetes client needs.
 #[derive(Debug, Clone, Deserialize)]
-#[serde(from = "Json")]
+#[serde(from = "Fields")]
 pub struct NodeObject {
     meta: ObjectMeta,
     pub node: Node,
 }
 
-#[derive(Default, Deserialize)]
+/// The same types read JSON and protobuf. The tags are Kubernetes' own.
+#[derive(Deserialize, Message)]
 #[serde(default)]
-struct Json {
+struct Fields {
+    #[prost(message, required, tag = "1")]
     metadata: Metadata,
+    #[prost(message, required, tag = "2")]
     spec: Spec,
+    #[prost(message, required, tag = "3")]
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
+    #[prost(string, tag = "1")]
     name: String,
+    #[prost(string, tag = "5")]
     uid: String,
+    #[prost(string, optional, tag = "6")]
     resource_version: Option<String>,
-    deletion_timestamp: Option<IgnoredAny>,
+    #[prost(message, optional, tag = "9")]
+    deletion_timestamp: Option<Anything>,
+    #[prost(btree_map = "string, string", tag = "11")]
     labels: BTreeMap<String, String>,
+    #[prost(btree_map = "string, string", tag = "12")]
     annotations: BTreeMap<String, String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
+#[serde(from = "IgnoredAny")]
+struct Anything {}
+
+impl From<IgnoredAny> for Anything {
+    fn from(_: IgnoredAny) -> Self {
+        Self {}
+    }
+}
+
+#[derive(Deserialize, Message)]
 #[serde(default)]
 struct Spec {
     #[serde(rename = "podCIDRs")]
+    #[prost(string, repeated, tag = "7")]
     pod_cidrs: Vec<String>,
     #[serde(rename = "providerID")]
+    #[prost(string, tag = "3")]
     provider_id: String,
+    #[prost(message, repeated, tag = "5")]
     taints: Vec<Taint>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 struct Taint {
+    #[prost(string, tag = "1")]
     key: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(default)]
 struct Status {
+    #[prost(message, repeated, tag = "5")]
     addresses: Vec<NodeAddress>,
+    #[prost(message, repeated, tag = "4")]
     conditions: Vec<Condition>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(default)]
 struct Condition {
+    #[prost(string, tag = "1")]
     r#type: String,
+    #[prost(string, tag = "2")]
     status: String,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize, serde::Serialize)]
+#[derive(Clone, PartialEq, Deserialize, serde::Serialize, Message)]
 #[serde(default)]
 pub struct NodeAddress {
+    #[prost(string, tag = "1")]
     pub r#type: String,
+    #[prost(string, tag = "2")]
     pub address: String,
 }
 
-impl From<Json> for NodeObject {
-    fn from(Json { metadata, spec, status }: Json) -> Self {
+impl NodeObject {
+    pub fn decode(protobuf: Bytes) -> Result<Self, DecodeError> {
+        Fields::decode(protobuf).map(Self::from)
+    }
+}
+
+impl From<Fields> for NodeObject {
+    fn from(Fields { metadata, spec, status }: Fields) -> Self {
         let annotations: Labels =
             metadata.annotations.into_iter().filter(|(key, _)| key.starts_with(OUR_ANNOTATIONS)).collect();
         let published = annotations.get(annotation::KEY).and_then(|text| annotation::parse(text).ok());
