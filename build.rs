@@ -1,4 +1,4 @@
-//! Compiles the API's proto files, and etcd's, with protox, so that building needs no `protoc`.
+//! Compiles the API's proto files, and etcd's, with protox, so that building needs no `protoc`. Sets how the plugin links.
 
 use std::{env, error::Error, fs, path::PathBuf};
 
@@ -24,5 +24,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     println!("cargo::rerun-if-changed=server/store/etcd/etcd.proto");
     tonic_prost_build::Config::new().compile_fds(protox::compile(["etcd.proto"], ["server/store/etcd"])?)?;
+
+    // The plugin starts anew for each call, and at a fixed address it has nothing to relocate.
+    let is_static = env::var("CARGO_CFG_TARGET_FEATURE").is_ok_and(|features| features.contains("crt-static"));
+    if env::var("TARGET")?.ends_with("-linux-gnu") && !is_static {
+        println!("cargo::rustc-link-arg-bin=cidrd-cni=-no-pie");
+    }
     Ok(())
 }

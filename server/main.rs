@@ -23,6 +23,10 @@ use std::{mem::ManuallyDrop, process::ExitCode};
 
 use clap::Parser;
 
+/// With the C library's, a fifth of the server's time goes to allocating memory.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let flags = flags::Flags::parse();
     flags.log.start_logging();

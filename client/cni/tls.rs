@@ -16,9 +16,12 @@ use tokio_rustls::rustls::{
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, as docs/cni-reference.md says")]
 pub fn install() {
     let signature_verification_algorithms = aws_lc_rs::default_provider().signature_verification_algorithms;
-    let provider =
-        CryptoProvider { signature_verification_algorithms, key_provider: &Keys, ..ring::default_provider() };
-    provider.install_default().ok();
+    // Its own first choice, P-384, takes each side a millisecond.
+    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
+    let defaults = ring::default_provider();
+    CryptoProvider { signature_verification_algorithms, kx_groups, key_provider: &Keys, ..defaults }
+        .install_default()
+        .ok();
 }
 
 #[derive(Debug)]

@@ -147,7 +147,7 @@ impl Writer {
     pub fn run(mut self) -> Result<(), StoreError> {
         let mut commands = Vec::new();
         while self.queue.blocking_recv_many(&mut commands, BATCH_COMMANDS) > 0 {
-            self.storage.maintain(&self.retention, SystemTime::now())?;
+            self.storage.maintain(&self.ledger, &self.retention, SystemTime::now())?;
             let now = SystemTime::now();
             self.ledger.end_cooldowns(now);
             self.ledger.trim(&self.retention, now);

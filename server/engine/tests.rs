@@ -35,8 +35,11 @@ impl Store for HeldStore {
     }
 
     fn commit(&mut self, ops: Vec<Op>) -> Result<(), StoreError> {
-        let is_allocation = |op: &&Op| matches!(op, Op::Put(key, _) if key.windows(8).any(|part| part == b"adefault"));
-        self.started.send(ops.iter().filter(is_allocation).count()).unwrap();
+        let allocations = |op: &Op| match op {
+            Op::Put(key, page) if key.contains(&u8::MAX) => page.windows(7).filter(|part| part == b"default").count(),
+            _ => 0,
+        };
+        self.started.send(ops.iter().map(allocations).sum()).unwrap();
         self.verdicts.recv().unwrap_or(Ok(()))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use cidrd::{Allocation, Cidr, Event, Pool, Revision};
+use cidrd::{Allocation, Event, Pool, Revision};
 
 use super::{CoolingBlock, Cursor, Ledger, Log, log::ReleasedOwners, packed::Owner, space::Space};
 
@@ -25,8 +25,8 @@ pub struct Loader(BTreeMap<String, Loading>);
 #[derive(Default)]
 struct Loading {
     space: Space,
-    /// Indexed all together at the end, which is quicker and leaves no gaps in the index.
-    blocks: Vec<(Cidr, Owner)>,
+    /// In the order in which they came. A name alone stands for a removal.
+    owners: Vec<Owner>,
 }
 
 impl Loader {
@@ -34,11 +34,14 @@ impl Loader {
         self.of(&pool.spec.space).space.index_pool(Arc::new(pool));
     }
 
-    /// No owner comes twice.
-    pub fn add_allocation(&mut self, mut allocation: Allocation) {
-        let Loading { space, blocks } = self.of(&allocation.space);
-        let owner = space.load_allocation(&mut allocation);
-        blocks.extend(allocation.cidrs().map(|cidr| (cidr, owner.clone())));
+    /// It replaces any that its owner had.
+    pub fn add_allocation(&mut self, allocation: Allocation) {
+        let Loading { space, owners } = self.of(&allocation.space);
+        owners.push(space.pack(allocation));
+    }
+
+    pub fn remove_allocation(&mut self, space: &str, owner: &str) {
+        self.of(space).owners.push(owner.into());
     }
 
     pub fn add_cooling(&mut self, block: CoolingBlock) {
@@ -49,13 +52,17 @@ impl Loader {
         self.of(&cursor.space).space.move_cursor(cursor);
     }
 
-    /// `events` are the latest, up to `revision`.
-    pub fn finish(self, revision: Revision, events: Vec<Arc<Event>>) -> Ledger {
-        let finish = |(name, Loading { mut space, blocks })| {
-            space.derive_everything(blocks);
-            (name, space)
+    /// `events` are the latest, up to `revision`. `visit` sees each allocation that the ledger has.
+    pub fn finish(self, revision: Revision, events: Vec<Arc<Event>>, mut visit: impl FnMut(&Allocation)) -> Ledger {
+        let finish = |(name, Loading { mut space, mut owners })| {
+            // The sort is stable, so each owner's latest comes first, and is the one that stays.
+            owners.reverse();
+            owners.sort();
+            owners.dedup();
+            space.derive_everything(owners, &mut visit);
+            (!space.is_empty()).then_some((name, space))
         };
-        let spaces = BTreeMap::from_iter(self.0.into_iter().map(finish));
+        let spaces = BTreeMap::from_iter(self.0.into_iter().filter_map(finish));
         let (log, mut released_owners) = (Log::new(revision, events), ReleasedOwners::default());
         log.events().for_each(|event| drop(released_owners.note(event)));
         let next_cooldown_end = spaces.values().filter_map(Space::next_cooldown_end).min();
@@ -75,6 +82,6 @@ impl Ledger {
         facts.allocations.into_iter().for_each(|allocation| loader.add_allocation(allocation));
         facts.cooling.into_iter().for_each(|block| loader.add_cooling(block));
         facts.cursors.iter().for_each(|cursor| loader.add_cursor(cursor));
-        loader.finish(facts.revision, facts.events)
+        loader.finish(facts.revision, facts.events, |_| ())
     }
 }

@@ -66,10 +66,20 @@ impl Allocations {
 
     /// Returns its owner for an index to keep, and what that held before.
     pub fn insert(&mut self, allocation: &Allocation) -> (Owner, Option<Arc<Allocation>>) {
-        self.shared.get_or_insert_with(|| (allocation.space.clone(), allocation.revision.clone()).into());
-        let owner = pack(allocation);
+        let owner = self.pack(allocation);
         let before = self.owners.insert(owner.clone());
         (owner, before.and_then(|before| self.unpack(&before)))
+    }
+
+    /// For [`Self::insert_packed`].
+    pub fn pack(&mut self, allocation: &Allocation) -> Owner {
+        self.shared.get_or_insert_with(|| (allocation.space.clone(), allocation.revision.clone()).into());
+        pack(allocation)
+    }
+
+    /// Returns its allocation. A name alone has none, and is not inserted.
+    pub fn insert_packed(&mut self, owner: &Owner) -> Option<Arc<Allocation>> {
+        self.unpack(owner).inspect(|_| drop(self.owners.insert(owner.clone())))
     }
 
     pub fn remove(&mut self, owner: &str) -> Option<Arc<Allocation>> {
@@ -88,8 +98,8 @@ impl Allocations {
 
     fn unpack(&self, owner: &Owner) -> Option<Arc<Allocation>> {
         let (space, epoch) = &**self.shared.as_ref()?;
-        let packed: Packed =
-            postcard::from_bytes(&owner.0[LENGTH_BYTES + owner.name().len()..]).expect("it was packed");
+        let bytes = Some(&owner.0[LENGTH_BYTES + owner.name().len()..]).filter(|bytes| !bytes.is_empty())?;
+        let packed: Packed = postcard::from_bytes(bytes).expect("it was packed");
         let mut held = Allocation::new(space.clone(), String::from(&**owner), SystemTime::UNIX_EPOCH + packed.created);
         held.blocks = packed.blocks.iter().map(PackedBlock::unpack).collect();
         held.labels = packed.labels.into_iter().collect();

@@ -1,30 +1,40 @@
 //! Packs whole commands into one commit.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem};
 
 use prost::Message;
 
-use super::{Capacity, Key, Op, keys::Generation, record::Head};
+use super::{
+    Capacity, Key, Op,
+    allocation_log::{AllocationLog, PAGE_BYTES},
+    keys::Generation,
+    record::Head,
+};
 
-/// Events share a record up to about this size, which saves a key for each.
-const PAGE_BYTES: usize = 4096;
-/// Above what a page's key and the head take.
-const PAGE_KEY_BYTES: usize = 128;
-/// What a batch adds to its last command: a page of events, and the head.
-const OWN_OPS: usize = 2;
+/// Above what a page's key takes, or the head.
+const KEY_BYTES: usize = 80;
+/// What a batch adds to its last command: a page of allocations, a page of events, and the head.
+const OWN_OPS: usize = 3;
 
 /// What one command writes.
 #[derive(Default)]
 pub struct Command {
     pub ops: Vec<Op>,
+    /// Its records for the [`AllocationLog`].
+    pub allocations: Vec<Vec<u8>>,
     /// Its events, each with the length in front, and with the head that follows from it.
     pub events: Vec<(Vec<u8>, Head)>,
 }
 
 impl Command {
-    fn bytes(&self) -> usize {
-        let events = self.events.iter().map(|(event, _)| event.len() + PAGE_KEY_BYTES);
-        self.ops.iter().map(Op::bytes).chain(events).sum()
+    /// The most that it adds to a batch.
+    fn size(&self) -> Capacity {
+        let records = self.allocations.iter().chain(self.events.iter().map(|(event, _)| event));
+        let record_bytes: usize = records.map(Vec::len).sum();
+        // It may also fill the two pages that are open.
+        let pages = (record_bytes / PAGE_BYTES + 2).min(self.allocations.len() + self.events.len());
+        let bytes = self.ops.iter().map(Op::bytes).sum::<usize>() + record_bytes + pages * KEY_BYTES;
+        Capacity { ops: self.ops.len() + pages, bytes }
     }
 }
 
@@ -33,15 +43,17 @@ pub struct Batch {
     /// The last change to each key.
     changes: BTreeMap<Key, Option<Vec<u8>>>,
     range_deletions: Vec<Op>,
-    page: Vec<u8>,
+    /// The pages that are not full yet.
+    allocations: Vec<u8>,
+    events: Vec<u8>,
     head: Option<Head>,
     bytes: usize,
 }
 
 impl Batch {
     pub fn new(generation: Generation) -> Self {
-        let (changes, range_deletions, page, head, bytes) = Default::default();
-        Self { generation, changes, range_deletions, page, head, bytes }
+        let (changes, range_deletions, allocations, events, head, bytes) = Default::default();
+        Self { generation, changes, range_deletions, allocations, events, head, bytes }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -50,12 +62,13 @@ impl Batch {
 
     /// An empty batch takes any command. One that is too large for a commit then goes through the journal.
     pub fn has_room_for(&self, command: &Command, capacity: Capacity) -> bool {
-        let ops = self.changes.len() + self.range_deletions.len() + command.ops.len() + OWN_OPS;
-        self.is_empty() || (ops <= capacity.ops && self.bytes + command.bytes() <= capacity.bytes)
+        let added = command.size();
+        let ops = self.changes.len() + self.range_deletions.len() + added.ops + OWN_OPS;
+        self.is_empty() || (ops <= capacity.ops && self.bytes + added.bytes + OWN_OPS * KEY_BYTES <= capacity.bytes)
     }
 
-    pub fn add(&mut self, command: Command) {
-        self.bytes += command.bytes();
+    pub fn add(&mut self, command: Command, log: &mut AllocationLog) {
+        self.bytes += command.size().bytes;
         for op in command.ops {
             match op {
                 Op::Put(key, value) => drop(self.changes.insert(key, Some(value))),
@@ -63,17 +76,24 @@ impl Batch {
                 Op::DeleteRange(_) => self.range_deletions.push(op),
             }
         }
+        for record in command.allocations {
+            self.allocations.extend(record);
+            if self.allocations.len() >= PAGE_BYTES {
+                self.end_page_of_allocations(log);
+            }
+        }
         for (event, head) in command.events {
-            self.page.extend(event);
+            self.events.extend(event);
             self.head = Some(head);
-            if self.page.len() >= PAGE_BYTES {
-                self.end_page();
+            if self.events.len() >= PAGE_BYTES {
+                self.end_page_of_events();
             }
         }
     }
 
-    pub fn into_ops(mut self) -> Vec<Op> {
-        self.end_page();
+    pub fn into_ops(mut self, log: &mut AllocationLog) -> Vec<Op> {
+        self.end_page_of_allocations(log);
+        self.end_page_of_events();
         self.changes.extend(self.head.map(|head| (self.generation.head(), Some(head.encode_to_vec()))));
         let changes = self.changes.into_iter().map(|(key, value)| match value {
             Some(value) => Op::Put(key, value),
@@ -82,9 +102,15 @@ impl Batch {
         self.range_deletions.into_iter().chain(changes).collect()
     }
 
-    fn end_page(&mut self) {
-        if let Some(head) = self.head.as_ref().filter(|_| !self.page.is_empty()) {
-            self.changes.insert(self.generation.events(head.revision), Some(std::mem::take(&mut self.page)));
+    fn end_page_of_allocations(&mut self, log: &mut AllocationLog) {
+        if !self.allocations.is_empty() {
+            self.changes.insert(log.add_page(), Some(mem::take(&mut self.allocations)));
+        }
+    }
+
+    fn end_page_of_events(&mut self) {
+        if let Some(head) = self.head.as_ref().filter(|_| !self.events.is_empty()) {
+            self.changes.insert(self.generation.events(head.revision), Some(mem::take(&mut self.events)));
         }
     }
 }

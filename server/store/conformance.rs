@@ -111,7 +111,7 @@ fn a_ledger_comes_back_after_any_batch_and_after_an_import(open: Open) {
     }
     storage.commit(ledger.take_writes()).unwrap();
     let retention = Retention { events: 50, age: limits::COOLDOWN, bytes: usize::MAX };
-    storage.maintain(&retention, call.now).unwrap();
+    storage.maintain(&ledger, &retention, call.now).unwrap();
     drop(storage);
     let (_, reopened) = LedgerStore::open(open("ledger")).unwrap();
     // The other four are the first pool's, which has the least history.

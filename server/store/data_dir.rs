@@ -9,10 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{
-    FORMAT_VERSION, StoreError, commit_count,
-    wal::{self, Wal},
-};
+use super::{FORMAT_VERSION, StoreError, commit_count, wal};
 
 /// A data folder that no other process uses.
 pub struct DataDir {
@@ -72,7 +69,7 @@ impl DataDir {
         let text = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 if !self.sled_path().exists() && !self.path.join(commit_count::FILE).exists() {
-                    Wal::create(self)?;
+                    self.create_file(wal::FILE, &wal::empty())?;
                     self.create_file(commit_count::FILE, &commit_count::encode(0))?;
                 }
                 return self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes());
@@ -83,7 +80,7 @@ impl DataDir {
             Ok(FORMAT_VERSION) => Ok(()),
             Ok(1..FORMAT_VERSION) => {
                 if !self.path.join(wal::FILE).exists() {
-                    Wal::create(self)?;
+                    self.create_file(wal::FILE, &wal::empty())?;
                 }
                 // Before sled is opened, so that an earlier cidrd never opens a folder that this one has changed.
                 self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes())

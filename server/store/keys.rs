@@ -9,7 +9,8 @@
 //! g GENERATION h                       Head
 //! g GENERATION f                       Floor
 //! g GENERATION p SPACE 0 NAME          Pool
-//! g GENERATION a SPACE 0 OWNER         Allocation
+//! g GENERATION a SPACE 0 OWNER         Allocation, as format 1 stored it. A compaction moves it into a page
+//! g GENERATION a 255 NUMBER            A page of Allocations, each with its length in front. One with no block is a release
 //! g GENERATION r SPACE 0 POOL 0 FAMILY Cursor
 //! g GENERATION c SPACE 0 CIDR          Cooling
 //! g GENERATION e REVISION              Events up to that one, each with its length in front: the tail
@@ -20,7 +21,7 @@
 //! g GENERATION v SPACE 0 CIDR REVISION Version
 //! ```
 //!
-//! Numbers are eight bytes, big-endian. No name holds a zero byte. An import fills the next generation,
+//! Numbers are eight bytes, big-endian. No name holds the byte 0 or 255. An import fills the next generation,
 //! and then makes it live by rewriting `m`.
 
 use std::ops::Range;
@@ -101,8 +102,13 @@ impl Generation {
         self.key(POOL, &[space.as_bytes(), name.as_bytes()])
     }
 
-    pub fn allocation(self, space: &str, owner: &str) -> Key {
-        self.key(ALLOCATION, &[space.as_bytes(), owner.as_bytes()])
+    /// Where the allocations start.
+    pub fn allocations(self) -> Key {
+        self.key(ALLOCATION, &[])
+    }
+
+    pub fn allocation_page(self, number: u64) -> Key {
+        self.key(ALLOCATION, &[&[&[u8::MAX][..], &number.to_be_bytes()].concat()])
     }
 
     pub fn cursor(self, space: &str, pool: &str, family: Family) -> Key {
@@ -163,6 +169,6 @@ impl Generation {
     }
 
     fn key(self, tag: u8, parts: &[&[u8]]) -> Key {
-        [self.prefix(), vec![tag], parts.join(&0)].concat()
+        [&b"g"[..], &self.0.to_be_bytes(), &[tag], &parts.join(&0)].concat()
     }
 }

@@ -1,19 +1,20 @@
 //! Reads the ledger from a store, and writes its changes back.
 
-use std::{ops::Range, time::SystemTime};
+use std::{ops::Range, sync::Arc, time::SystemTime};
 
-use cidrd::{Allocation, Event, Family, Pool, Revision};
+use cidrd::{Change, Event, Family, Pool, Revision};
 use prost::Message;
 use tokio::sync::watch;
 
 use super::{
     FORMAT_VERSION, Key, OnDurable, Op, Store, StoreError,
+    allocation_log::AllocationLog,
     batch::{Batch, Command},
     damaged, decode,
     history::{History, Imported, View, record::Floor},
     journal,
     keys::{self, Generation},
-    load::load,
+    load::{Loaded, load},
     record::{self, Head, Meta},
 };
 use crate::ledger::{CoolingBlock, Cursor, Ledger, Retention, Write};
@@ -22,6 +23,7 @@ pub struct LedgerStore {
     store: Box<dyn Store>,
     generation: Generation,
     head: Head,
+    allocations: AllocationLog,
     history: History,
 }
 
@@ -48,8 +50,8 @@ impl LedgerStore {
         }
         journal::recover(&mut *store)?;
         let generation = Generation(meta.generation);
-        let (ledger, head, history) = load(&*store, generation, &Revision::new(meta.epoch, 0))?;
-        let mut storage = Self { store, generation, head, history };
+        let Loaded { ledger, head, allocations, history } = load(&*store, generation, &Revision::new(meta.epoch, 0))?;
+        let mut storage = Self { store, generation, head, allocations, history };
         storage.drop_other_generations()?;
         Ok((storage, ledger))
     }
@@ -67,19 +69,19 @@ impl LedgerStore {
         }
         let (mut batch, capacity) = (Batch::new(self.generation), self.store.capacity());
         for writes in &commands {
-            let command = encode(self.generation, &mut self.head, &mut self.history, writes);
+            let command = self.encode(writes);
             if !batch.has_room_for(&command, capacity) {
                 let full = std::mem::replace(&mut batch, Batch::new(self.generation));
-                journal::start_commit(&mut *self.store, full.into_ops(), Box::new(|| ()))?;
+                journal::start_commit(&mut *self.store, full.into_ops(&mut self.allocations), Box::new(|| ()))?;
             }
-            batch.add(command);
+            batch.add(command, &mut self.allocations);
         }
         let publish = self.history.publish_later();
         let on_durable = move || {
             publish();
             on_durable();
         };
-        journal::start_commit(&mut *self.store, batch.into_ops(), Box::new(on_durable))
+        journal::start_commit(&mut *self.store, batch.into_ops(&mut self.allocations), Box::new(on_durable))
     }
 
     pub fn finish_commits(&mut self) -> Result<(), StoreError> {
@@ -91,33 +93,32 @@ impl LedgerStore {
         self.history.subscribe()
     }
 
-    /// Keeps history within its bounds.
-    pub fn maintain(&mut self, retention: &Retention, now: SystemTime) -> Result<(), StoreError> {
+    /// Compacts the allocations, and keeps history within its bounds. The ledger must have no write left to take.
+    pub fn maintain(&mut self, ledger: &Ledger, retention: &Retention, now: SystemTime) -> Result<(), StoreError> {
+        self.allocations.compact(&mut *self.store, ledger)?;
         self.history.maintain(&mut *self.store, retention, now)
     }
 
     pub fn maintenance_due(&self, retention: &Retention) -> Option<SystemTime> {
-        self.history.due(retention)
+        if self.allocations.needs_compaction() { Some(SystemTime::UNIX_EPOCH) } else { self.history.due(retention) }
     }
 
     /// Replaces everything with a restored ledger. Its records stay hidden until the last write.
     pub fn replace(&mut self, ledger: &Ledger, history: Imported) -> Result<(), StoreError> {
         self.store.finish_commits()?;
         let (staged, backup) = (self.generation.next(), ledger.backup());
-        let mut head = Head { revision: ledger.log().revision().number(), revision_sum: 0 };
-        let pools = backup.pools.iter().map(|pool| (put_pool(staged, pool), pool.revision.number()));
-        let allocations = backup.allocations().map(|it| (put_allocation(staged, &it), it.revision.number()));
-        let counted = pools.chain(allocations).map(|(op, revision)| {
-            head.revision_sum = head.revision_sum.wrapping_add(revision);
-            op
-        });
+        let (mut head, mut allocations) = (Head::at(ledger.log().revision()), AllocationLog::new(staged));
+        backup.pools.iter().for_each(|pool| head.count(&pool.revision));
+        let pools = backup.pools.iter().map(|pool| put_pool(staged, pool));
+        let pages = allocations.import(backup.allocations().inspect(|held| head.count(&held.revision)));
         let cursors = backup.cursors.iter().map(|cursor| put_cursor(staged, cursor));
-        self.commit_in_pieces(counted.chain(cursors).chain(backup.cooling().map(|block| put_cooling(staged, &block))))?;
+        let cooling = backup.cooling().map(|block| put_cooling(staged, &block));
+        self.commit_in_pieces(pools.chain(pages).chain(cursors).chain(cooling))?;
 
         let history = History::import(&mut *self.store, staged, ledger.log().revision(), history)?;
         let meta = Meta { format_version: FORMAT_VERSION, epoch: ledger.epoch().to_owned(), generation: staged.0 };
         self.store.commit(vec![history.put_floor(), put(staged.head(), &head), put(keys::META.to_vec(), &meta)])?;
-        (self.generation, self.head) = (staged, head);
+        (self.generation, self.head, self.allocations) = (staged, head, allocations);
         self.history.replace_with(history);
         self.drop_other_generations()
     }
@@ -137,6 +138,41 @@ impl LedgerStore {
     fn commit_in_pieces(&mut self, ops: impl Iterator<Item = Op>) -> Result<(), StoreError> {
         journal::commit_in_parts(&mut *self.store, ops)
     }
+
+    fn encode(&mut self, writes: &[Write]) -> Command {
+        let (mut command, generation) = (Command::default(), self.generation);
+        for (at, write) in writes.iter().enumerate() {
+            match write {
+                Write::Event(event) => self.encode_event(event, &mut command),
+                Write::Allocation(allocation) => {
+                    self.allocations.note_change(Some(allocation), Some(allocation));
+                    command.allocations.push(record::Allocation::from(&**allocation).encode_length_delimited_to_vec());
+                }
+                Write::Cursor(cursor) if moves_again(cursor, &writes[at + 1..]) => {}
+                Write::Cursor(cursor) => command.ops.push(put_cursor(generation, cursor)),
+                Write::Cooling(block) => command.ops.push(put_cooling(generation, block)),
+                Write::Cooled { space, cidr } => command.ops.push(Op::Delete(generation.cooling(space, *cidr))),
+            }
+        }
+        command
+    }
+
+    /// With what stores or removes its subject.
+    fn encode_event(&mut self, event: &Arc<Event>, command: &mut Command) {
+        let record = record::Event::from(&**event);
+        if let Some((change, subject)) = event.allocation.as_ref().zip(record.allocation.as_ref()) {
+            self.allocations.note_change(change.before().map(Arc::as_ref), change.after().map(Arc::as_ref));
+            command.allocations.push(match change {
+                Change::Removed(held) => record::Allocation::released(held).encode_length_delimited_to_vec(),
+                _ => subject.encode_length_delimited_to_vec(),
+            });
+        }
+        command.ops.extend(event.pool.iter().flat_map(|change| pool_ops(self.generation, change)));
+        advance(&mut self.head, event);
+        let encoded = record.encode_length_delimited_to_vec();
+        self.history.push(event.clone(), encoded.clone());
+        command.events.push((encoded, self.head.clone()));
+    }
 }
 
 fn create(store: &mut dyn Store) -> Result<Meta, StoreError> {
@@ -149,24 +185,11 @@ fn create(store: &mut dyn Store) -> Result<Meta, StoreError> {
     Ok(meta)
 }
 
-fn encode(generation: Generation, head: &mut Head, history: &mut History, writes: &[Write]) -> Command {
-    let mut command = Command::default();
-    for write in writes {
-        match write {
-            Write::Event(event) => {
-                advance(head, event);
-                command.ops.extend(subject_ops(generation, event));
-                let encoded = record::Event::from(&**event).encode_length_delimited_to_vec();
-                history.push(event.clone(), encoded.len());
-                command.events.push((encoded, head.clone()));
-            }
-            Write::Allocation(allocation) => command.ops.push(put_allocation(generation, allocation)),
-            Write::Cursor(cursor) => command.ops.push(put_cursor(generation, cursor)),
-            Write::Cooling(block) => command.ops.push(put_cooling(generation, block)),
-            Write::Cooled { space, cidr } => command.ops.push(Op::Delete(generation.cooling(space, *cidr))),
-        }
-    }
-    command
+/// Whether one of the next few writes outdates a cursor, as in a transaction of many grants.
+fn moves_again(cursor: &Cursor, later: &[Write]) -> bool {
+    let is_same =
+        |it: &Cursor| (it.last.family(), &it.pool, &it.space) == (cursor.last.family(), &cursor.pool, &cursor.space);
+    later.iter().take(4).any(|write| matches!(write, Write::Cursor(next) if is_same(next)))
 }
 
 fn advance(head: &mut Head, event: &Event) {
@@ -178,28 +201,11 @@ fn advance(head: &mut Head, event: &Event) {
     }
 }
 
-/// Stores or removes what an event is about.
-fn subject_ops(generation: Generation, event: &Event) -> Vec<Op> {
-    let mut ops = Vec::new();
-    if let Some(change) = &event.allocation {
-        ops.push(match change.after() {
-            Some(allocation) => put_allocation(generation, allocation),
-            None => Op::Delete(generation.allocation(&change.subject().space, &change.subject().owner)),
-        });
-    }
-    if let Some(change) = &event.pool {
-        let spec = &change.subject().spec;
-        match change.after() {
-            Some(pool) => ops.push(put_pool(generation, pool)),
-            None => {
-                ops.push(Op::Delete(generation.pool(&spec.space, &spec.name)));
-                ops.extend(
-                    Family::ALL.iter().map(|&family| Op::Delete(generation.cursor(&spec.space, &spec.name, family))),
-                );
-            }
-        }
-    }
-    ops
+fn pool_ops(generation: Generation, change: &Change<Pool>) -> Vec<Op> {
+    let Change::Removed(pool) = change else { return vec![put_pool(generation, change.subject())] };
+    let (space, name) = (&pool.spec.space, &pool.spec.name);
+    let cursors = Family::ALL.iter().map(|&family| generation.cursor(space, name, family));
+    cursors.chain([generation.pool(space, name)]).map(Op::Delete).collect()
 }
 
 fn put(key: Key, record: &impl Message) -> Op {
@@ -208,10 +214,6 @@ fn put(key: Key, record: &impl Message) -> Op {
 
 fn put_pool(generation: Generation, pool: &Pool) -> Op {
     put(generation.pool(&pool.spec.space, &pool.spec.name), &record::Pool::from(pool))
-}
-
-fn put_allocation(generation: Generation, allocation: &Allocation) -> Op {
-    put(generation.allocation(&allocation.space, &allocation.owner), &record::Allocation::from(allocation))
 }
 
 fn put_cursor(generation: Generation, cursor: &Cursor) -> Op {

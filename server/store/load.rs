@@ -5,35 +5,37 @@ use std::{collections::VecDeque, sync::Arc};
 use cidrd::{Event, Revision};
 
 use super::{
-    Store, StoreError, damaged, decode,
+    Store, StoreError,
+    allocation_log::AllocationLog,
+    damaged, decode,
     history::{History, View, record::Floor, split_events},
     keys::{self, Generation},
     record::{self, Head},
 };
 use crate::ledger::{Ledger, Loader, Retention, event_weight};
 
+pub struct Loaded {
+    pub ledger: Ledger,
+    pub head: Head,
+    pub allocations: AllocationLog,
+    pub history: History,
+}
+
 /// `epoch` is any revision of the store's epoch.
-pub fn load(
-    store: &dyn Store,
-    generation: Generation,
-    epoch: &Revision,
-) -> Result<(Ledger, Head, History), StoreError> {
+pub fn load(store: &dyn Store, generation: Generation, epoch: &Revision) -> Result<Loaded, StoreError> {
+    let mut allocations = AllocationLog::new(generation);
     let (mut loader, mut head, mut floor) = (Loader::default(), Head::default(), Floor::default());
-    let (mut pools, mut tail, mut revision_sum) = (Vec::new(), Vec::new(), 0u64);
+    let (mut pools, mut tail, mut found) = (Vec::new(), Vec::new(), Head::default());
     let mut visit = |key: &[u8], value: &[u8]| {
         match generation.tag_of(key) {
             Some(keys::HEAD) => head = decode(value)?,
             Some(keys::FLOOR) => floor = decode(value)?,
             Some(keys::POOL) => {
                 let pool = decode::<record::Pool>(value)?.restore(epoch).map_err(damaged)?;
-                revision_sum = revision_sum.wrapping_add(pool.revision.number());
+                found.count(&pool.revision);
                 loader.add_pool(pool);
             }
-            Some(keys::ALLOCATION) => {
-                let allocation = decode::<record::Allocation>(value)?.restore(epoch).map_err(damaged)?;
-                revision_sum = revision_sum.wrapping_add(allocation.revision.number());
-                loader.add_allocation(allocation);
-            }
+            Some(keys::ALLOCATION) => allocations.load(key, value, epoch, &mut loader)?,
             Some(keys::CURSOR) => loader.add_cursor(&decode::<record::Cursor>(value)?.restore().map_err(damaged)?),
             Some(keys::COOLING) => loader.add_cooling(decode::<record::Cooling>(value)?.restore().map_err(damaged)?),
             Some(keys::POOL_HISTORY) => pools.push(decode(value)?),
@@ -43,9 +45,6 @@ pub fn load(
         Ok(())
     };
     generation.loaded().into_iter().try_for_each(|range| store.scan(range, &mut visit))?;
-    if revision_sum != head.revision_sum {
-        return Err(damaged("pools or allocations are missing or outdated"));
-    }
     let (archived, mut last) = (floor.revision, floor.revision);
     let mut history = History::new(store, generation, epoch.clone(), floor, pools)?;
     for encoded in split_events(&tail)? {
@@ -53,14 +52,21 @@ pub fn load(
         // A page stays until the last of its events is archived.
         if event.revision.number() > archived {
             last = check_next(last, &event)?;
-            history.push(event, encoded.len());
+            history.push(event, encoded.to_vec());
         }
     }
     if last != head.revision {
         return Err(damaged("its history has a gap"));
     }
     history.publish();
-    Ok((loader.finish(epoch.with_number(last), latest_events(history.view(), last)?), head, history))
+    let ledger = loader.finish(epoch.with_number(last), latest_events(history.view(), last)?, |held| {
+        found.count(&held.revision);
+        allocations.note_live(held);
+    });
+    if found.revision_sum != head.revision_sum {
+        return Err(damaged("pools or allocations are missing or outdated"));
+    }
+    Ok(Loaded { ledger, head, allocations, history })
 }
 
 /// As many as the log in memory holds.

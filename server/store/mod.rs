@@ -3,6 +3,7 @@
 //! A [`Store`] is an ordered, durable map of bytes. The [`LedgerStore`] lays the facts out in one, as the
 //! messages of [`record`].
 
+mod allocation_log;
 mod batch;
 mod commit_count;
 #[cfg(test)]

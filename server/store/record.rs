@@ -35,6 +35,17 @@ pub struct Head {
     pub revision_sum: u64,
 }
 
+impl Head {
+    /// With nothing counted yet.
+    pub fn at(revision: &Revision) -> Self {
+        Self { revision: revision.number(), revision_sum: 0 }
+    }
+
+    pub fn count(&mut self, revision: &Revision) {
+        self.revision_sum = self.revision_sum.wrapping_add(revision.number());
+    }
+}
+
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
@@ -186,7 +197,7 @@ pub struct Event {
     kind: String,
     #[prost(message, optional, tag = "5")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    allocation: Option<Allocation>,
+    pub(super) allocation: Option<Allocation>,
     #[prost(message, optional, tag = "6")]
     #[serde(skip_serializing_if = "Option::is_none")]
     replaced_allocation: Option<Allocation>,
@@ -338,6 +349,11 @@ impl From<&cidrd::Allocation> for Allocation {
 }
 
 impl Allocation {
+    /// Says that the owner holds nothing.
+    pub fn released(held: &cidrd::Allocation) -> Self {
+        Self { space: held.space.clone(), owner: held.owner.clone(), ..Self::default() }
+    }
+
     pub fn restore(self, epoch: &Revision) -> Result<cidrd::Allocation, FieldError> {
         let mut allocation = cidrd::Allocation::new(self.space, self.owner, time(self.created_unix_nanos));
         allocation.blocks.reserve_exact(self.blocks.len());

@@ -18,8 +18,8 @@ use super::{
     Capacity, DataDir, Entries, Key, Op, Reader, Store, StoreError, Visit,
     commit_count::CommitCount,
     damaged,
-    sled_files::{Atomicity, Change, SledReader, SledWriter},
-    wal::Wal,
+    sled_files::{Atomicity, SledReader, SledWriter},
+    wal::{self, Change, Wal},
     watchdog::Watchdog,
 };
 
@@ -53,7 +53,7 @@ impl SledStore {
     pub fn open(folder: DataDir) -> Result<Self, StoreError> {
         let (commit_count, acknowledged) = CommitCount::open(folder.path())?;
         let (mut sled, stored) = SledWriter::open(&folder, acknowledged)?;
-        let logged = Wal::read(&folder, stored)?;
+        let logged = Wal::read(folder.path(), stored)?;
         let commits = stored + logged.len() as u64;
         if commits < acknowledged {
             return Err(damaged(format!("it has {commits} of {acknowledged} commits")));
@@ -64,7 +64,8 @@ impl SledStore {
         // A killed server may have stored a commit and not counted it. Callers will now see it, so it must count.
         commit_count.set(commits)?;
         commit_count.sync()?;
-        let (wal, contents) = (Wal::create(&folder)?, Contents { sled: sled.reader(), recent: Arc::default() });
+        folder.create_file(wal::FILE, &wal::empty())?;
+        let (wal, contents) = (Wal::open(folder.path())?, Contents { sled: sled.reader(), recent: Arc::default() });
         let (sled, commit_count) = (Arc::new(sled.into()), commit_count.into());
         let watchdog = Watchdog::start(folder.path().to_owned());
         Ok(Self { wal, watchdog, contents, sled, checkpoint: None, commit_count, commits, folder })
@@ -108,7 +109,7 @@ impl SledStore {
 
 impl Store for SledStore {
     fn capacity(&self) -> Capacity {
-        Capacity { ops: 4096, bytes: 32 << 20 }
+        Capacity { ops: 4096, bytes: wal::COMMIT_BYTES }
     }
 
     fn scan(&self, range: Range<Key>, visit: Visit) -> Result<(), StoreError> {

@@ -13,16 +13,13 @@ use std::{
 
 use sled::IVec;
 
-use super::{DataDir, Key, StoreError, commit_count, data_dir::sync, keys, sled_sync, watchdog::Watchdog};
+use super::{DataDir, Key, StoreError, commit_count, data_dir::sync, keys, sled_sync, wal::Change, watchdog::Watchdog};
 
 /// Reads come from the ledger, so only the pages that a checkpoint rewrites need to be at hand. sled's default is 1 GiB.
 const CACHE_BYTES: u64 = 16 << 20;
 /// An inner page has about 256 keys of up to 1.3 KiB, and a leaf about 16 keys and pieces.
 const SEGMENT_BYTES: usize = 2 << 20;
 const PIECE_BYTES: usize = 16 << 10;
-
-/// A key, and its new value or `None` to delete it.
-pub type Change = (IVec, Option<IVec>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Atomicity {

@@ -11,18 +11,25 @@
 //! Each starts on a sector of its own, so a power cut cannot tear one that was synced. The checksum covers the salt,
 //! which keeps a user's text that is left over from an earlier round from passing for a record.
 
-use std::{collections::BTreeMap, fs, io, os::unix::fs::FileExt};
+use std::{collections::BTreeMap, fs, io, os::unix::fs::FileExt, path::Path};
 
-use super::{DataDir, StoreError, damaged, sled_files::Change};
+use sled::IVec;
+
+use super::{StoreError, damaged};
 use crate::planted::Bug;
 
 pub const FILE: &str = "wal";
 /// What the kernel and most disks write at a time.
 const SECTOR_BYTES: usize = 4096;
 const HALF_BYTES: usize = 1 << 20;
+/// Leaves room in a half for the keys that a deleted range stands for.
+pub const COMMIT_BYTES: usize = HALF_BYTES - (64 << 10);
 const FILE_BYTES: usize = SECTOR_BYTES + 2 * HALF_BYTES;
 const SALT_BYTES: usize = 16;
 const CHECKSUM_BYTES: usize = size_of::<u32>();
+
+/// A key, and its new value or `None` to delete it.
+pub type Change = (IVec, Option<IVec>);
 
 pub struct Wal {
     file: fs::File,
@@ -35,10 +42,18 @@ pub struct Wal {
 /// A commit, as the log has it.
 pub struct Record(Vec<u8>);
 
+/// The contents of a new log.
+pub fn empty() -> Vec<u8> {
+    let (salt, mut bytes) = (uuid::Uuid::new_v4().into_bytes(), vec![0; FILE_BYTES]);
+    bytes[..SALT_BYTES].copy_from_slice(&salt);
+    bytes[SALT_BYTES..][..CHECKSUM_BYTES].copy_from_slice(&checksum(&salt, &[]));
+    bytes
+}
+
 impl Wal {
     /// The changes of each commit after `stored`, in order. It fails if one is lost that a later one follows.
-    pub fn read(folder: &DataDir, stored: u64) -> Result<Vec<Vec<Change>>, StoreError> {
-        let path = folder.path().join(FILE);
+    pub fn read(folder: &Path, stored: u64) -> Result<Vec<Vec<Change>>, StoreError> {
+        let path = folder.join(FILE);
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             read => read.map_err(StoreError::io(&path))?,
@@ -59,14 +74,11 @@ impl Wal {
         in_order.map(decode).collect()
     }
 
-    /// Replaces the log with an empty one.
-    pub fn create(folder: &DataDir) -> Result<Self, StoreError> {
-        let (salt, path) = (uuid::Uuid::new_v4().into_bytes(), folder.path().join(FILE));
-        let mut bytes = vec![0; FILE_BYTES];
-        bytes[..SALT_BYTES].copy_from_slice(&salt);
-        bytes[SALT_BYTES..][..CHECKSUM_BYTES].copy_from_slice(&checksum(&salt, &[]));
-        folder.create_file(FILE, &bytes)?;
-        let file = fs::File::options().write(true).open(&path).map_err(StoreError::io(&path))?;
+    /// The file must be [`empty`].
+    pub fn open(folder: &Path) -> Result<Self, StoreError> {
+        let (mut salt, path) = ([0; SALT_BYTES], folder.join(FILE));
+        let file = fs::File::options().read(true).write(true).open(&path).map_err(StoreError::io(&path))?;
+        file.read_exact_at(&mut salt, 0).map_err(StoreError::io(&path))?;
         Ok(Self { file, salt, half: 0, used: 0 })
     }
 
@@ -127,8 +139,9 @@ fn parse<'a>(salt: &[u8], bytes: &'a [u8], stored: u64) -> Option<(u64, &'a [u8]
 #[test]
 fn only_the_last_record_may_be_torn() {
     let scratch = tempfile::tempdir().unwrap();
-    let folder = DataDir::claim(scratch.path()).unwrap();
-    let mut wal = Wal::create(&folder).unwrap();
+    let folder = scratch.path();
+    fs::write(folder.join(FILE), empty()).unwrap();
+    let mut wal = Wal::open(folder).unwrap();
     let commit = |number: u64| vec![(b"key".into(), Some(vec![number as u8; 600].into())), (b"gone".into(), None)];
     for number in 1..=6 {
         wal.append(&wal.encode(number, &commit(number)).unwrap()).unwrap();
@@ -137,13 +150,13 @@ fn only_the_last_record_may_be_torn() {
             wal.switch_halves();
         }
     }
-    assert_eq!(Wal::read(&folder, 3).unwrap(), [4, 5, 6].map(commit));
-    assert!(Wal::read(&folder, 0).unwrap_err().to_string().contains("lacks commit 1"));
+    assert_eq!(Wal::read(folder, 3).unwrap(), [4, 5, 6].map(commit));
+    assert!(Wal::read(folder, 0).unwrap_err().to_string().contains("lacks commit 1"));
     wal.file.write_all_at(b"torn", SECTOR_BYTES as u64 + 512).unwrap();
-    assert_eq!(Wal::read(&folder, 3).unwrap(), [4, 5].map(commit));
+    assert_eq!(Wal::read(folder, 3).unwrap(), [4, 5].map(commit));
     wal.file.write_all_at(b"flipped", (SECTOR_BYTES + HALF_BYTES) as u64 + 100).unwrap();
-    assert!(Wal::read(&folder, 3).unwrap_err().to_string().contains("lacks commit 4"));
+    assert!(Wal::read(folder, 3).unwrap_err().to_string().contains("lacks commit 4"));
     assert!(wal.encode(7, &[(b"key".into(), Some(vec![0; HALF_BYTES].into()))]).is_none());
     wal.file.write_all_at(b"flipped", 0).unwrap();
-    assert!(Wal::read(&folder, 6).unwrap_err().to_string().contains("missing or altered"));
+    assert!(Wal::read(folder, 6).unwrap_err().to_string().contains("missing or altered"));
 }

@@ -12,8 +12,11 @@ const FIXTURE_REVISIONS: [u64; 12] = [2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14];
 
 async fn fill(server: &Server, owners: std::ops::Range<usize>) {
     let client = server.client();
-    let allocate =
-        async |at| drop(client.allocate(AllocateRequest::new(format!("owner-{at}")).pool("pods")).await.unwrap());
+    let allocate = async |at| {
+        let mut request = AllocateRequest::new(format!("owner-{at}")).pool("pods");
+        request.description = "x".repeat(200);
+        client.allocate(request).await.unwrap();
+    };
     stream::iter(owners).for_each_concurrent(256, allocate).await;
 }
 
@@ -131,18 +134,15 @@ async fn a_truncated_or_altered_backup_imports_nothing() {
 
 #[tokio::test]
 async fn an_import_killed_while_it_writes_leaves_nothing() {
-    const OWNERS: usize = 12_000;
+    const OWNERS: usize = 6000;
     let mut server = Server::start("--pool pods=10.0.0.0/8").await;
     fill(&server, 0..OWNERS).await;
     server.ctl("export backup.jsonl").ok();
     server.lose_everything().await;
-    server.ctl("import backup.jsonl").ok();
-    let whole = server.data_dir.join("sled/db").metadata().unwrap().len();
-    server.lose_everything().await;
 
-    // The kernel kills the server at its first write past this size: after one commit of the import, and before the last.
+    // The kernel kills the server in the second half of the write-ahead log, which is at the import's second commit.
     let commits = || std::fs::read(server.data_dir.join("commits")).unwrap();
-    let (limit, commits_before) = (whole * 2 / 3, commits());
+    let (limit, commits_before) = (server.data_dir.join("wal").metadata().unwrap().len() / 2 + 4096, commits());
     run(&mut words("prlimit", &format!("--pid {} --fsize={limit} --core=0", server.process.id())), "").ok();
     server.ctl("import backup.jsonl").fails(7, &["lost the connection"]);
     assert_ne!(commits(), commits_before, "nothing was staged");

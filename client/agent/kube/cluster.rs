@@ -230,11 +230,11 @@ impl Cluster {
         }
     }
 
-    /// Sends a merge patch to an object that has no namespace. Asking for only the metadata keeps the reply small.
+    /// Sends a merge patch to an object that has no namespace.
     pub async fn patch<K: Object>(&self, name: &str, patch: Value) -> Result<(), ApiError> {
-        let request = Request::new(K::url_path(&(), None)).patch_metadata(name, &patch_params(), &Patch::Merge(patch));
+        let request = Request::new(K::url_path(&(), None)).patch(name, &patch_params(), &Patch::Merge(patch));
         let request = request.map_err(kube::Error::BuildRequest)?;
-        self.request(async { self.client().request_text(request).await }).await.map(drop)
+        self.request(async { protobuf::change(&self.client(), request).await }).await
     }
 
     pub async fn patch_status<K: Object>(&self, name: &str, patch: &Patch<Value>) -> Result<(), ApiError> {

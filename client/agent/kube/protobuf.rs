@@ -9,7 +9,7 @@ use http::{
 };
 use http_body_util::BodyExt;
 use kube::{
-    Client,
+    Client, Resource,
     api::{ListMeta, ObjectList, WatchEvent},
     client::Body,
     core::{
@@ -19,12 +19,13 @@ use kube::{
     },
 };
 use prost::{DecodeError, Message, bytes::Bytes};
+use serde::de::DeserializeOwned;
 use tokio_util::{codec::LengthDelimitedCodec, io::StreamReader};
-
-use super::cluster::Listable;
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf, application/json";
+const METADATA: &str =
+    "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json";
 const MAGIC: &[u8] = b"k8s\0";
 /// Far above the largest object that etcd takes.
 const EVENT_BYTES: usize = 64 << 20;
@@ -99,7 +100,7 @@ struct Cause {
     reason: String,
 }
 
-pub async fn list<K: Listable>(
+pub async fn list<K: Clone + DeserializeOwned>(
     client: &Client,
     request: Request<Vec<u8>>,
     decode: Option<Decode<K>>,
@@ -114,7 +115,7 @@ pub async fn list<K: Listable>(
     })
 }
 
-pub async fn watch<K: Listable>(
+pub async fn watch<K: Resource + Clone + DeserializeOwned + 'static>(
     client: &Client,
     request: Request<Vec<u8>>,
     decode: Option<Decode<K>>,
@@ -141,12 +142,23 @@ async fn ask<K>(
     decode: Option<Decode<K>>,
 ) -> kube::Result<Option<(Body, Decode<K>)>> {
     let Some(decode) = decode else { return Ok(None) };
-    let mut request = request.clone().map(Body::from);
-    request.headers_mut().insert(ACCEPT, HeaderValue::from_static(PROTOBUF_OR_JSON));
-    let (head, body) = client.send(request).await?.into_parts();
+    let (body, is_protobuf) = send(client, request.clone(), PROTOBUF_OR_JSON).await?;
+    Ok(is_protobuf.then_some((body, decode)))
+}
+
+/// Makes a change, and asks for the reply that costs the API server least.
+pub async fn change(client: &Client, request: Request<Vec<u8>>) -> kube::Result<()> {
+    // Only a connection whose reply was read to the end is used again.
+    send(client, request, METADATA).await?.0.collect_bytes().await.map(drop)
+}
+
+/// With whether the reply is in protobuf.
+async fn send(client: &Client, mut request: Request<Vec<u8>>, accept: &'static str) -> kube::Result<(Body, bool)> {
+    request.headers_mut().insert(ACCEPT, HeaderValue::from_static(accept));
+    let (head, body) = client.send(request.map(Body::from)).await?.into_parts();
     let is_protobuf = head.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(PROTOBUF.as_bytes()));
     if head.status.is_success() {
-        return Ok(is_protobuf.then_some((body, decode)));
+        return Ok((body, is_protobuf));
     }
     let bytes = body.collect_bytes().await?;
     let as_text = |_| Status::failure(String::from_utf8_lossy(&bytes).trim(), "").with_code(head.status.as_u16());
@@ -156,7 +168,7 @@ async fn ask<K>(
     }))
 }
 
-fn event<K: Listable>(frame: Bytes, decode: Decode<K>) -> kube::Result<WatchEvent<K>> {
+fn event<K: Resource>(frame: Bytes, decode: Decode<K>) -> kube::Result<WatchEvent<K>> {
     let Event { kind, object } = Event::decode(frame).map_err(unreadable)?;
     let raw = unwrap(object.raw)?;
     if kind == "ERROR" {

@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use cidrd::{AdoptRequest, Adopted, Allocation, Client, ReleaseRequest};
+use cidrd::{AdoptRequest, Adopted, AllocateRequest, Allocation, Client, Outcome, ReleaseRequest};
+use futures::FutureExt;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::api::Patch;
 use serde_json::{Value, json};
@@ -26,7 +27,30 @@ impl From<ApiError> for CallError {
     }
 }
 
-impl Clients<'_> {
+impl<'a> Clients<'a> {
+    /// A call for each request. They share one transaction, which costs both sides far less. If that is refused, for one
+    /// of them or by a server that has no transactions, each asks alone for its own verdict.
+    pub fn allocate_each(
+        self,
+        requests: Vec<AllocateRequest>,
+    ) -> impl Iterator<Item = impl Future<Output = (Action, Result<Reply, CallError>)> + 'a> {
+        let all = requests.clone();
+        let together =
+            async move { Rc::new(if all.len() > 1 { self.server.transact(all).await } else { Ok(Vec::new()) }) };
+        let together = together.shared();
+        requests.into_iter().enumerate().map(move |(index, request)| {
+            let (together, action) = (together.clone(), Action::Allocate(request));
+            async move {
+                let result = match (*together.await).as_ref().map(|outcomes| outcomes.get(index)) {
+                    Ok(Some(Outcome::Allocate(grant))) => Ok(Reply::Allocation(Some(grant.clone().into()))),
+                    Err(error) if error.is_unavailable() => Err(error.clone().into()),
+                    _ => self.call(&action).await,
+                };
+                (action, result)
+            }
+        })
+    }
+
     pub async fn call(self, action: &Action) -> Result<Reply, CallError> {
         let Self { cluster, server, space } = self;
         Ok(match action {

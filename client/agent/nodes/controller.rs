@@ -35,9 +35,8 @@ use crate::kube::{
     readiness::{Check, Readiness},
 };
 
-/// Passes start this many at a time, whenever fewer than this are running. The server then commits their grants
-/// together. Started one by one, each would cost a commit.
-const BATCH: usize = 32;
+/// Passes start this many at a time, whenever fewer than this are running, so that their grants share a transaction.
+const BATCH: usize = 64;
 /// How often a waiting Node tries again. Room can appear without an event, as when a cooldown ends.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -4,6 +4,7 @@
 
 use std::{future::ready, pin::pin};
 
+use cidrd::AllocateRequest;
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 
 use super::{
@@ -25,6 +26,8 @@ pub struct Worker<'a> {
     pub clients: Clients<'a>,
     pub events: &'a Recorder,
     running: FuturesUnordered<LocalBoxFuture<'a, (Pass, Progress)>>,
+    /// The grants that passes have asked for since the last step, which sends them together.
+    unsent: Vec<(Pass, AllocateRequest)>,
 }
 
 enum Progress {
@@ -34,7 +37,7 @@ enum Progress {
 
 impl<'a> Worker<'a> {
     pub fn new(state: State, inputs: Inputs<'a>, clients: Clients<'a>, events: &'a Recorder) -> Self {
-        Self { state, inputs, clients, events, running: FuturesUnordered::new() }
+        Self { state, inputs, clients, events, running: FuturesUnordered::new(), unsent: Vec::new() }
     }
 
     pub fn start(&mut self, name: String, goal: Goal) {
@@ -44,16 +47,20 @@ impl<'a> Worker<'a> {
 
     /// The number of passes that are running.
     pub fn running(&self) -> usize {
-        self.running.len()
+        self.running.len() + self.unsent.len()
     }
 
     /// Drops every pass. A call that was sent may still take effect, which later passes allow for.
     pub fn cancel_all(&mut self) {
         self.running.clear();
+        self.unsent.clear();
     }
 
     /// Waits for one input or one reply, and returns a pass if that has finished. It is safe to cancel.
     pub async fn step(&mut self) -> Option<(Pass, Outcome)> {
+        if !self.unsent.is_empty() {
+            self.send_grants();
+        }
         let (mut pass, progress) = tokio::select! {
             () = self.inputs.update(&mut self.state) => return None,
             Some(next) = self.running.next() => next,
@@ -83,14 +90,29 @@ impl<'a> Worker<'a> {
     }
 
     fn advance(&mut self, pass: Pass) {
-        let clients = self.clients;
-        self.running.push(match decide_and_claim(&mut self.state, &pass) {
-            Decision::Finish(outcome) => ready((pass, Progress::Finished(outcome))).boxed_local(),
-            Decision::Call(action) => async move {
-                let result = clients.call(&action).await;
-                (pass, Progress::Called(action, result.into()))
+        let action = match decide_and_claim(&mut self.state, &pass) {
+            Decision::Finish(outcome) => {
+                return self.running.push(ready((pass, Progress::Finished(outcome))).boxed_local());
             }
-            .boxed_local(),
-        });
+            Decision::Call(action) => action,
+        };
+        if let Action::Allocate(request) = *action {
+            return self.unsent.push((pass, request));
+        }
+        let clients = self.clients;
+        let call = async move {
+            let result = clients.call(&action).await;
+            (pass, Progress::Called(action, result.into()))
+        };
+        self.running.push(call.boxed_local());
+    }
+
+    fn send_grants(&mut self) {
+        let (passes, requests): (Vec<_>, Vec<_>) = self.unsent.drain(..).unzip();
+        for (pass, call) in passes.into_iter().zip(self.clients.allocate_each(requests)) {
+            self.running.push(
+                call.map(|(action, result)| (pass, Progress::Called(action.into(), result.into()))).boxed_local(),
+            );
+        }
     }
 }

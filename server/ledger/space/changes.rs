@@ -33,13 +33,10 @@ impl Space {
         self.swap_pool(&pool.spec.name.clone(), Some(pool));
     }
 
-    /// Pools come first. Its blocks go to [`Self::derive_everything`], with the owner that this returns.
-    pub fn load_allocation(&mut self, allocation: &mut Allocation) -> Owner {
+    /// For [`Self::derive_everything`]. Pools come first.
+    pub fn pack(&mut self, mut allocation: Allocation) -> Owner {
         allocation.blocks.iter_mut().for_each(|block| self.describe(&allocation.owner, block));
-        let (owner, _) = self.allocations.insert(allocation);
-        self.expiries.extend(allocation.expiry.map(|expiry| (expiry.time, owner.clone())));
-        self.count(allocation, 1);
-        owner
+        self.allocations.pack(&allocation)
     }
 
     /// Pools come first.
@@ -48,7 +45,17 @@ impl Space {
         self.set_cooling(block.cidr, Some((block, end).into()));
     }
 
-    pub fn derive_everything(&mut self, blocks: Vec<(Cidr, Owner)>) {
+    /// No owner comes twice.
+    pub fn derive_everything(&mut self, owners: Vec<Owner>, mut visit: impl FnMut(&Allocation)) {
+        // Indexed all together, which is quicker and leaves no gaps in the index.
+        let mut blocks = Vec::with_capacity(owners.len());
+        for owner in owners {
+            let Some(allocation) = self.allocations.insert_packed(&owner) else { continue };
+            blocks.extend(allocation.cidrs().map(|cidr| (cidr, owner.clone())));
+            self.expiries.extend(allocation.expiry.map(|expiry| (expiry.time, owner)));
+            self.count(&allocation, 1);
+            visit(&allocation);
+        }
         self.held = blocks.into_iter().collect();
         // In address order, a block that overlaps others lies in the last one that lay in none.
         let (mut outermost, mut in_conflict) = (None::<(Cidr, &Owner)>, Vec::new());

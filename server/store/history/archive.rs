@@ -62,19 +62,18 @@ pub fn batches<T>(events: impl IntoIterator<Item = T>, size: impl Fn(&T) -> usiz
 }
 
 impl History {
-    /// Counts the events into their pools, and returns what stores them.
-    pub(super) fn archive_batch(&mut self, events: &[Arc<Event>]) -> Result<Vec<Op>, StoreError> {
+    /// Counts the events into their pools, and returns what stores them. Each comes with how it is stored.
+    pub(super) fn archive_batch(&mut self, events: &[(Arc<Event>, &[u8])]) -> Result<Vec<Op>, StoreError> {
         let generation = self.state.generation;
-        let batch = events.last().map_or(0, |last| last.revision.number());
-        let batch_unix_nanos = events.iter().map(|event| record::unix_nanos(event.time)).min().unwrap_or_default();
+        let batch = events.last().map_or(0, |(last, _)| last.revision.number());
+        let batch_unix_nanos = events.iter().map(|(event, _)| record::unix_nanos(event.time)).min().unwrap_or_default();
         // If the clock was set back, this batch hides those that start later, so that times and revisions keep one order.
         let hidden = self.state.reader.read(generation.batch_times(batch_unix_nanos).1, usize::MAX)?;
         let mut ops = Vec::from_iter(hidden.into_iter().map(|(key, _)| Op::Delete(key)));
         ops.push(Op::Put(generation.batch_time(batch_unix_nanos, batch), Vec::new()));
         let mut segments = BTreeMap::<_, Vec<(SegmentLink, Vec<u8>)>>::new();
-        for event in events {
-            let (encoded, revision) =
-                (record::Event::from(&**event).encode_length_delimited_to_vec(), event.revision.number());
+        for (event, encoded) in events {
+            let revision = event.revision.number();
             let pool = &mut self.pool_mut_for(event).record;
             if pool.events == 0 {
                 pool.oldest_unix_nanos = record::unix_nanos(event.time);
@@ -87,7 +86,7 @@ impl History {
                     SegmentLink { batch, pool_id: pool.id, first_revision: revision, batch_unix_nanos },
                     Vec::new(),
                 ));
-            segment.extend(encoded);
+            segment.extend_from_slice(encoded);
             of_pool.push((link, segment));
 
             for (ended, block) in ended_blocks(event) {

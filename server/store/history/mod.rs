@@ -34,7 +34,7 @@ use self::{
 use super::{
     Op, Store, StoreError, journal,
     keys::Generation,
-    record::{self as stored, time, unix_nanos},
+    record::{time, unix_nanos},
 };
 use crate::ledger::Retention;
 
@@ -53,6 +53,8 @@ pub struct History {
     published: watch::Sender<View>,
     /// Of the archive.
     archived: Size,
+    /// Each event of the tail as it is stored, and what they all count towards the bound on bytes.
+    encoded_tail: Vec<Vec<u8>>,
     tail_bytes: u64,
     /// The time of the archive's oldest event.
     oldest_unix_nanos: Option<u64>,
@@ -75,11 +77,12 @@ impl History {
     ) -> Result<Self, StoreError> {
         let next_pool_id = pools.iter().map(|pool| pool.id + 1).max().unwrap_or_default();
         let state = View::new(store.reader(), generation, epoch, floor, pools)?;
-        let (archived, tail_bytes, oldest_unix_nanos) = Default::default();
+        let (archived, encoded_tail, tail_bytes, oldest_unix_nanos) = Default::default();
         let mut history = Self {
             published: watch::Sender::new(state.clone()),
             state,
             archived,
+            encoded_tail,
             tail_bytes,
             oldest_unix_nanos,
             next_pool_id,
@@ -102,8 +105,8 @@ impl History {
         }
         let mut pools: Vec<_> = history.state.pools.values().map(|pool| pool.put(generation)).collect();
         for encoded in batches(split_events(&events)?, |encoded| encoded.len()) {
-            let events =
-                encoded.into_iter().map(|encoded| history.state.decode(encoded)).collect::<Result<Vec<_>, _>>()?;
+            let decode = |encoded| Ok((history.state.decode(encoded)?, encoded));
+            let events = encoded.into_iter().map(decode).collect::<Result<Vec<_>, StoreError>>()?;
             journal::commit_in_parts(store, std::mem::take(&mut pools).into_iter())?;
             journal::commit_in_parts(store, history.archive_batch(&events)?.into_iter())?;
         }
@@ -134,9 +137,10 @@ impl History {
         Op::Put(self.state.generation.floor(), self.state.floor.encode_to_vec())
     }
 
-    /// Notes an event that is being committed to the tail, with the size that it is stored in.
-    pub fn push(&mut self, event: Arc<Event>, encoded_bytes: usize) {
-        self.tail_bytes += cost(&event, encoded_bytes);
+    /// Notes an event that is being committed to the tail, and how it is stored.
+    pub fn push(&mut self, event: Arc<Event>, encoded: Vec<u8>) {
+        self.tail_bytes += cost(&event, encoded.len());
+        self.encoded_tail.push(encoded);
         self.state.tail.push_back(event);
     }
 
@@ -190,8 +194,9 @@ impl History {
     }
 
     fn archive_tail(&mut self, store: &mut dyn Store) -> Result<(), StoreError> {
-        let generation = self.state.generation;
-        for events in batches(self.state.tail.clone(), |event| stored::Event::from(&**event).encoded_len()) {
+        let (generation, encoded) = (self.state.generation, std::mem::take(&mut self.encoded_tail));
+        let tail = self.state.tail.clone().into_iter().zip(encoded.iter().map(Vec::as_slice));
+        for events in batches(tail, |(_, encoded)| encoded.len()) {
             let (mut ops, first) = (self.archive_batch(&events)?, self.state.floor.revision + 1);
             let last = first + events.len() as u64 - 1;
             Arc::make_mut(&mut self.state.floor).revision = last;

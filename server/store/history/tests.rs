@@ -45,7 +45,7 @@ impl Rig {
         self.now += Duration::from_secs(1);
         command(&mut self.ledger, &Call { now: self.now, caller: String::new() });
         self.storage.commit(self.ledger.take_writes()).unwrap();
-        self.storage.maintain(&self.retention, self.now).unwrap();
+        self.storage.maintain(&self.ledger, &self.retention, self.now).unwrap();
     }
 
     fn restart(&mut self) {

@@ -17,7 +17,7 @@ use crate::{
     ledger::{Call, Ledger, Mode, Refusal},
     store::{
         Capacity, DataDir, FORMAT_VERSION, Key, LedgerStore, MemoryStore, Op, Reader, SledStore, Store, StoreError,
-        Visit, keys, record::Meta,
+        Visit, keys, record::Meta, wal,
     },
 };
 
@@ -175,11 +175,12 @@ fn contents_of(store: &SledStore) -> Contents {
 fn an_upgrade_from_format_1_survives_a_cut_at_any_point() {
     let format_of = |contents: &Contents| Meta::decode(&*contents[keys::META]).unwrap().format_version;
     let current = format!("{FORMAT_VERSION}\n");
-    // What a cut can leave while the `format` file is replaced, which comes first.
-    let files = [("format", "1\n"), ("format.new", ""), ("format.new", &current), ("format", &current)];
-    let outcomes = files.map(|(name, text)| {
+    // The files that come first, as they are written. A cut leaves some of them.
+    let (log, text) = (wal::empty(), current.as_bytes());
+    let files = [("wal.new", &log[..99]), ("wal", &log), ("format.new", b""), ("format.new", text), ("format", text)];
+    let outcomes = [0, 1, 2, 3, 4, 5].map(|written| {
         let folder = folder_of_format_1();
-        fs::write(folder.path().join(name), text).unwrap();
+        files[..written].iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
         let claimed = DataDir::claim(folder.path()).unwrap();
         assert_eq!(fs::read_to_string(folder.path().join("format")).unwrap(), current);
         let store = SledStore::open(claimed).unwrap();

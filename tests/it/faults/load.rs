@@ -226,9 +226,9 @@ fn choose(random: &mut Rng, last_seen: Option<Grant>) -> Question {
     }
 }
 
-/// Names the call, and sometimes takes all the room that labels may.
-pub fn labels(call: Moment, is_largest: bool) -> Labels {
-    let filling = (0..if is_largest { 63 } else { 0 }).map(|key| (format!("{key:063}"), "v".repeat(512)));
+/// Names the call. With 63 long ones, it takes all the room that labels may.
+pub fn labels(call: Moment, long_ones: usize) -> Labels {
+    let filling = (0..long_ones).map(|key| (format!("{key:063}"), "v".repeat(512)));
     filling.chain([("call".to_owned(), call.to_string())]).collect()
 }
 
@@ -236,12 +236,12 @@ async fn ask(client: &Client, call: Moment, question: &Question, random: &mut Rn
     Ok(match question {
         Question::Allocate { owner } => {
             let mut request = AllocateRequest::new(owner).pool(owner.split('/').next().unwrap());
-            request.labels = labels(call, random.u8(..100) == 0);
+            request.labels = labels(call, if random.u8(..100) == 0 { 63 } else { 0 });
             Answer::Held(grant_of(&client.allocate(request).await?))
         }
         Question::Adopt { owner } => {
             let mut request = AdoptRequest::new(owner, blocks_adopted_by(call));
-            request.labels = labels(call, false);
+            request.labels = labels(call, 0);
             Answer::Held(grant_of(&client.adopt(request).await?.allocation))
         }
         Question::Release { owner, revision } => {
@@ -263,7 +263,7 @@ async fn ask(client: &Client, call: Moment, question: &Question, random: &mut Rn
         Question::Transact { steps, is_dry_run } => transaction::send(client, call, steps, *is_dry_run).await?,
         Question::UpdatePool => {
             let mut spec = PoolSpec::new("large", []);
-            spec.labels = labels(call, true);
+            spec.labels = labels(call, 63);
             spec.exclusions =
                 (0..4096).map(|at| format!("fd02:0:ffff:ffff:ffff:ffff:ffff:{at:x}").parse().unwrap()).collect();
             let saved =

@@ -100,10 +100,10 @@ impl Site for OnSled {
                 }
             }
             Fault::CrashInLargeTransaction => {
-                // With no other change under way, the next commits are the journal, its mark, and the two parts.
+                // With no other change under way, the next commits are the journal's two, its mark, and the two parts.
                 recorder.state().only_read = vec![0];
                 sleep(LONGEST_TTL * 2).await;
-                let last = self.commits() + 1 + self.large_transactions % 4;
+                let last = self.commits() + 1 + self.large_transactions % 5;
                 self.large_transactions += 1;
                 let call = recorder.send_large(&self.program.socket(0), TOO_LARGE_FOR_SLED, random);
                 while self.commits() < last && !call.is_finished() {

@@ -14,10 +14,12 @@ use super::{
     model::{CONTENDERS, MOVERS, blocks_adopted_by},
 };
 
-/// More than the 127 keys of one commit on etcd.
+/// A large transaction's grants each have this many long labels, so that two fill a page of the store.
+const LONG_LABELS: usize = 4;
+/// More than the 127 pages of one commit on etcd.
 pub const TOO_LARGE_FOR_ETCD: usize = 150;
-/// More than the 4,096 keys of one commit on sled.
-pub const TOO_LARGE_FOR_SLED: usize = 4100;
+/// More than the MiB of one commit on sled.
+pub const TOO_LARGE_FOR_SLED: usize = 350;
 pub const LONGEST_TTL: Duration = Duration::from_millis(200);
 
 pub fn contender(random: &mut Rng) -> String {
@@ -61,22 +63,22 @@ pub fn large(grants: usize, random: &mut Rng) -> Question {
     Question::Transact { steps, is_dry_run: false }
 }
 
-fn operation(step: &Step, call: Moment) -> Operation {
+fn operation(step: &Step, call: Moment, long_labels: usize) -> Operation {
     match step {
         Step::Allocate { owner, ttl } => {
             let mut request = AllocateRequest::new(owner).pool(owner.split('/').next().unwrap());
-            (request.labels, request.ttl) = (labels(call, false), *ttl);
+            (request.labels, request.ttl) = (labels(call, long_labels), *ttl);
             request.into()
         }
         Step::Adopt { owner } => {
             let mut request = AdoptRequest::new(owner, blocks_adopted_by(call));
-            request.labels = labels(call, false);
+            request.labels = labels(call, 0);
             request.into()
         }
         Step::Release { owner } => ReleaseRequest::new(owner).into(),
         Step::Renew { owner, ttl } => {
             let mut request = UpdateAllocationRequest::new(owner);
-            (request.labels, request.ttl) = (Some(labels(call, false)), Some(*ttl));
+            (request.labels, request.ttl) = (Some(labels(call, 0)), Some(*ttl));
             request.into()
         }
         Step::Transfer { owner, new_owner, ttl } => {
@@ -90,7 +92,8 @@ fn operation(step: &Step, call: Moment) -> Operation {
 /// A transfer or a renewal that is alone goes through its own RPC.
 pub async fn send(client: &Client, call: Moment, steps: &[Step], is_dry_run: bool) -> Result<Answer, Error> {
     let client = client.clone().validate_only(is_dry_run);
-    let operations = Vec::from_iter(steps.iter().map(|step| operation(step, call)));
+    let long_labels = if steps.len() < TOO_LARGE_FOR_ETCD { 0 } else { LONG_LABELS };
+    let operations = Vec::from_iter(steps.iter().map(|step| operation(step, call, long_labels)));
     let outcomes = match &operations[..] {
         [Operation::Transfer(it)] => client.transfer(it.clone()).await.map(|it| vec![Outcome::Transfer(it)]),
         [Operation::UpdateAllocation(it)] => {
