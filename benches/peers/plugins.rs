@@ -13,7 +13,6 @@ use crate::support::{
     Server,
     host::Host,
     pki::Authority,
-    plugin::PLUGIN,
     signer::{DAEMON, Signer},
 };
 
@@ -48,7 +47,7 @@ impl Plugin {
     }
 }
 
-/// With TLS, a signed token and the daemon.
+/// With TLS, a signed token, the daemon, and the image's plugin.
 pub async fn as_the_chart_sets_it_up(files: &Authority) -> (Plugin, Server, Host) {
     let signer = Signer::new();
     files.write("keys", &Signer::keys(&[&signer]));
@@ -63,5 +62,6 @@ pub async fn as_the_chart_sets_it_up(files: &Authority) -> (Plugin, Server, Host
         (format!("https://{}", server.address), std::fs::read_to_string(files.path("ca.crt")).unwrap());
     let flags = "--node-name node1 --server-name cidrd".into();
     let host = Host::start_with(flags, &url, &signer.token_of("node1"), &[("cluster/ca.crt", &authority)]).await;
-    (Plugin { program: PLUGIN.into(), ipam: host.network.config["ipam"].clone() }, server, host)
+    let program = std::env::var("CIDRD_STATIC_PLUGIN").expect("use benches/run");
+    (Plugin { program, ipam: host.network.config["ipam"].clone() }, server, host)
 }

@@ -15,7 +15,7 @@ use tokio_rustls::{
     rustls::{
         DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
         client::{danger::HandshakeSignatureValid, verify_server_name},
-        crypto::aws_lc_rs,
+        crypto::{CryptoProvider, aws_lc_rs},
         pki_types::{CertificateDer, ServerName, UnixTime},
         server::{
             ParsedCertificate, WebPkiClientVerifier,
@@ -59,7 +59,10 @@ pub struct Tls {
 
 impl Tls {
     pub fn load(certificate: &Path, key: &Path, client_authorities: Option<&Path>) -> anyhow::Result<Self> {
-        let provider = Arc::new(aws_lc_rs::default_provider());
+        use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+        // By default P-384 comes before X25519, which costs most clients a second round trip and each side a millisecond.
+        let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+        let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
         let clients = match client_authorities {
             Some(path) => {
                 WebPkiClientVerifier::builder_with_provider(read_authorities(path)?.into(), provider.clone()).build()?

@@ -32,6 +32,8 @@ impl Leader<'_> {
         let pools = self.first_pools.clone();
         let load = move || {
             let (mut storage, mut ledger) = LedgerStore::open(Box::new(open()?))?;
+            // An idle server would keep what only the loading needed.
+            mimalloc::collect(true);
             first_pools::create(&mut ledger, &pools);
             storage.commit(ledger.take_writes()).map(|()| (storage, ledger))
         };

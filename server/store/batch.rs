@@ -11,7 +11,7 @@ use super::{
     record::Head,
 };
 
-/// Above what a page's key takes, or the head.
+/// Above what a store needs around a key, with a page's key or the head.
 const KEY_BYTES: usize = 80;
 /// What a batch adds to its last command: a page of allocations, a page of events, and the head.
 const OWN_OPS: usize = 3;
@@ -19,7 +19,8 @@ const OWN_OPS: usize = 3;
 /// What one command writes.
 #[derive(Default)]
 pub struct Command {
-    pub ops: Vec<Op>,
+    /// Keys, each with its new value or `None` to delete it.
+    pub changes: Vec<(Key, Option<Vec<u8>>)>,
     /// Its records for the [`AllocationLog`].
     pub allocations: Vec<Vec<u8>>,
     /// Its events, each with the length in front, and with the head that follows from it.
@@ -33,8 +34,9 @@ impl Command {
         let record_bytes: usize = records.map(Vec::len).sum();
         // It may also fill the two pages that are open.
         let pages = (record_bytes / PAGE_BYTES + 2).min(self.allocations.len() + self.events.len());
-        let bytes = self.ops.iter().map(Op::bytes).sum::<usize>() + record_bytes + pages * KEY_BYTES;
-        Capacity { ops: self.ops.len() + pages, bytes }
+        let changes = self.changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len));
+        let ops = self.changes.len() + pages;
+        Capacity { ops, bytes: changes.sum::<usize>() + record_bytes + ops * KEY_BYTES }
     }
 }
 
@@ -42,7 +44,6 @@ pub struct Batch {
     generation: Generation,
     /// The last change to each key.
     changes: BTreeMap<Key, Option<Vec<u8>>>,
-    range_deletions: Vec<Op>,
     /// The pages that are not full yet.
     allocations: Vec<u8>,
     events: Vec<u8>,
@@ -52,8 +53,8 @@ pub struct Batch {
 
 impl Batch {
     pub fn new(generation: Generation) -> Self {
-        let (changes, range_deletions, allocations, events, head, bytes) = Default::default();
-        Self { generation, changes, range_deletions, allocations, events, head, bytes }
+        let (changes, allocations, events, head, bytes) = Default::default();
+        Self { generation, changes, allocations, events, head, bytes }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -63,19 +64,13 @@ impl Batch {
     /// An empty batch takes any command. One that is too large for a commit then goes through the journal.
     pub fn has_room_for(&self, command: &Command, capacity: Capacity) -> bool {
         let added = command.size();
-        let ops = self.changes.len() + self.range_deletions.len() + added.ops + OWN_OPS;
+        let ops = self.changes.len() + added.ops + OWN_OPS;
         self.is_empty() || (ops <= capacity.ops && self.bytes + added.bytes + OWN_OPS * KEY_BYTES <= capacity.bytes)
     }
 
     pub fn add(&mut self, command: Command, log: &mut AllocationLog) {
         self.bytes += command.size().bytes;
-        for op in command.ops {
-            match op {
-                Op::Put(key, value) => drop(self.changes.insert(key, Some(value))),
-                Op::Delete(key) => drop(self.changes.insert(key, None)),
-                Op::DeleteRange(_) => self.range_deletions.push(op),
-            }
-        }
+        self.changes.extend(command.changes);
         for record in command.allocations {
             self.allocations.extend(record);
             if self.allocations.len() >= PAGE_BYTES {
@@ -99,7 +94,7 @@ impl Batch {
             Some(value) => Op::Put(key, value),
             None => Op::Delete(key),
         });
-        self.range_deletions.into_iter().chain(changes).collect()
+        changes.collect()
     }
 
     fn end_page_of_allocations(&mut self, log: &mut AllocationLog) {

@@ -64,27 +64,28 @@ impl DataDir {
         sync(&self.path)
     }
 
+    /// Before sled is opened, so that an earlier cidrd never opens a folder that this one has changed.
+    fn upgrade(&self) -> Result<(), StoreError> {
+        if !self.path.join(wal::FILE).exists() {
+            self.create_file(wal::FILE, &wal::empty())?;
+        }
+        self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes())
+    }
+
     fn check_format(&self) -> Result<(), StoreError> {
         let path = self.path.join("format");
         let text = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 if !self.sled_path().exists() && !self.path.join(commit_count::FILE).exists() {
-                    self.create_file(wal::FILE, &wal::empty())?;
                     self.create_file(commit_count::FILE, &commit_count::encode(0))?;
                 }
-                return self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes());
+                return self.upgrade();
             }
             read => read.map_err(StoreError::io(&path))?,
         };
         match String::from_utf8_lossy(&text).trim().parse() {
             Ok(FORMAT_VERSION) => Ok(()),
-            Ok(1..FORMAT_VERSION) => {
-                if !self.path.join(wal::FILE).exists() {
-                    self.create_file(wal::FILE, &wal::empty())?;
-                }
-                // Before sled is opened, so that an earlier cidrd never opens a folder that this one has changed.
-                self.create_file("format", format!("{FORMAT_VERSION}\n").as_bytes())
-            }
+            Ok(1..FORMAT_VERSION) => self.upgrade(),
             Ok(newer @ 1..) => Err(StoreError::NewerFormat(newer)),
             _ => Err(StoreError::Damaged(format!("{} does not hold a version number", path.display()))),
         }

@@ -11,6 +11,7 @@
 //! g GENERATION p SPACE 0 NAME          Pool
 //! g GENERATION a SPACE 0 OWNER         Allocation, as format 1 stored it. A compaction moves it into a page
 //! g GENERATION a 255 NUMBER            A page of Allocations, each with its length in front. One with no block is a release
+//! g GENERATION A                       Compaction, while one is under way
 //! g GENERATION r SPACE 0 POOL 0 FAMILY Cursor
 //! g GENERATION c SPACE 0 CIDR          Cooling
 //! g GENERATION e REVISION              Events up to that one, each with its length in front: the tail
@@ -45,6 +46,8 @@ pub const HEAD: u8 = b'h';
 pub const FLOOR: u8 = b'f';
 pub const POOL: u8 = b'p';
 pub const ALLOCATION: u8 = b'a';
+/// It is loaded before the allocations.
+pub const COMPACTION: u8 = b'A';
 pub const CURSOR: u8 = b'r';
 pub const COOLING: u8 = b'c';
 pub const EVENT: u8 = b'e';
@@ -102,9 +105,8 @@ impl Generation {
         self.key(POOL, &[space.as_bytes(), name.as_bytes()])
     }
 
-    /// Where the allocations start.
-    pub fn allocations(self) -> Key {
-        self.key(ALLOCATION, &[])
+    pub fn compaction(self) -> Key {
+        self.key(COMPACTION, &[])
     }
 
     pub fn allocation_page(self, number: u64) -> Key {

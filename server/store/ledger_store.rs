@@ -109,11 +109,13 @@ impl LedgerStore {
         let (staged, backup) = (self.generation.next(), ledger.backup());
         let (mut head, mut allocations) = (Head::at(ledger.log().revision()), AllocationLog::new(staged));
         backup.pools.iter().for_each(|pool| head.count(&pool.revision));
-        let pools = backup.pools.iter().map(|pool| put_pool(staged, pool));
+        let pools = backup.pools.iter().map(|pool| pool_entry(staged, pool));
         let pages = allocations.import(backup.allocations().inspect(|held| head.count(&held.revision)));
-        let cursors = backup.cursors.iter().map(|cursor| put_cursor(staged, cursor));
-        let cooling = backup.cooling().map(|block| put_cooling(staged, &block));
-        self.commit_in_pieces(pools.chain(pages).chain(cursors).chain(cooling))?;
+        let cursors = backup.cursors.iter().map(|cursor| cursor_entry(staged, cursor));
+        let cooling = backup.cooling().map(|block| cooling_entry(staged, &block));
+        self.commit_in_pieces(
+            pools.chain(cursors).chain(cooling).map(|(key, value)| Op::Put(key, value)).chain(pages),
+        )?;
 
         let history = History::import(&mut *self.store, staged, ledger.log().revision(), history)?;
         let meta = Meta { format_version: FORMAT_VERSION, epoch: ledger.epoch().to_owned(), generation: staged.0 };
@@ -149,9 +151,9 @@ impl LedgerStore {
                     command.allocations.push(record::Allocation::from(&**allocation).encode_length_delimited_to_vec());
                 }
                 Write::Cursor(cursor) if moves_again(cursor, &writes[at + 1..]) => {}
-                Write::Cursor(cursor) => command.ops.push(put_cursor(generation, cursor)),
-                Write::Cooling(block) => command.ops.push(put_cooling(generation, block)),
-                Write::Cooled { space, cidr } => command.ops.push(Op::Delete(generation.cooling(space, *cidr))),
+                Write::Cursor(cursor) => command.changes.push(set(cursor_entry(generation, cursor))),
+                Write::Cooling(block) => command.changes.push(set(cooling_entry(generation, block))),
+                Write::Cooled { space, cidr } => command.changes.push((generation.cooling(space, *cidr), None)),
             }
         }
         command
@@ -167,7 +169,7 @@ impl LedgerStore {
                 _ => subject.encode_length_delimited_to_vec(),
             });
         }
-        command.ops.extend(event.pool.iter().flat_map(|change| pool_ops(self.generation, change)));
+        command.changes.extend(event.pool.iter().flat_map(|change| pool_changes(self.generation, change)));
         advance(&mut self.head, event);
         let encoded = record.encode_length_delimited_to_vec();
         self.history.push(event.clone(), encoded.clone());
@@ -201,25 +203,31 @@ fn advance(head: &mut Head, event: &Event) {
     }
 }
 
-fn pool_ops(generation: Generation, change: &Change<Pool>) -> Vec<Op> {
-    let Change::Removed(pool) = change else { return vec![put_pool(generation, change.subject())] };
+fn pool_changes(generation: Generation, change: &Change<Pool>) -> Vec<(Key, Option<Vec<u8>>)> {
+    let Change::Removed(pool) = change else { return vec![set(pool_entry(generation, change.subject()))] };
     let (space, name) = (&pool.spec.space, &pool.spec.name);
     let cursors = Family::ALL.iter().map(|&family| generation.cursor(space, name, family));
-    cursors.chain([generation.pool(space, name)]).map(Op::Delete).collect()
+    cursors.chain([generation.pool(space, name)]).map(|key| (key, None)).collect()
 }
 
 fn put(key: Key, record: &impl Message) -> Op {
     Op::Put(key, record.encode_to_vec())
 }
 
-fn put_pool(generation: Generation, pool: &Pool) -> Op {
-    put(generation.pool(&pool.spec.space, &pool.spec.name), &record::Pool::from(pool))
+type Entry = (Key, Vec<u8>);
+
+fn set((key, value): Entry) -> (Key, Option<Vec<u8>>) {
+    (key, Some(value))
 }
 
-fn put_cursor(generation: Generation, cursor: &Cursor) -> Op {
-    put(generation.cursor(&cursor.space, &cursor.pool, cursor.last.family()), &record::Cursor::from(cursor))
+fn pool_entry(generation: Generation, pool: &Pool) -> Entry {
+    (generation.pool(&pool.spec.space, &pool.spec.name), record::Pool::from(pool).encode_to_vec())
 }
 
-fn put_cooling(generation: Generation, block: &CoolingBlock) -> Op {
-    put(generation.cooling(&block.space, block.cidr), &record::Cooling::from(block))
+fn cursor_entry(generation: Generation, cursor: &Cursor) -> Entry {
+    (generation.cursor(&cursor.space, &cursor.pool, cursor.last.family()), record::Cursor::from(cursor).encode_to_vec())
+}
+
+fn cooling_entry(generation: Generation, block: &CoolingBlock) -> Entry {
+    (generation.cooling(&block.space, block.cidr), record::Cooling::from(block).encode_to_vec())
 }

@@ -35,6 +35,7 @@ pub fn load(store: &dyn Store, generation: Generation, epoch: &Revision) -> Resu
                 found.count(&pool.revision);
                 loader.add_pool(pool);
             }
+            Some(keys::COMPACTION) => allocations.resume(decode(value)?),
             Some(keys::ALLOCATION) => allocations.load(key, value, epoch, &mut loader)?,
             Some(keys::CURSOR) => loader.add_cursor(&decode::<record::Cursor>(value)?.restore().map_err(damaged)?),
             Some(keys::COOLING) => loader.add_cooling(decode::<record::Cooling>(value)?.restore().map_err(damaged)?),

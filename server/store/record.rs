@@ -46,6 +46,21 @@ impl Head {
     }
 }
 
+/// How far the compaction of the allocations has come.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Compaction {
+    /// The pages before this one are to go.
+    #[prost(uint64, tag = "1")]
+    pub first_kept: u64,
+    /// The last allocation that was copied.
+    #[prost(string, tag = "2")]
+    pub space: String,
+    #[prost(string, tag = "3")]
+    pub owner: String,
+    #[prost(bool, tag = "4")]
+    pub has_copied_all: bool,
+}
+
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {

@@ -129,6 +129,7 @@ impl Store for SledStore {
         }
         self.commits = number;
         let Some(record) = record else {
+            // The journal splits any other large change, so this is one huge value, or a range of very many keys.
             self.finish_checkpoint()?;
             lock(&self.sled).write(changes.into_iter(), number, Atomicity::AllOrNone)?;
             self.commit_count.set(number)?;

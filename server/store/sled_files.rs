@@ -77,7 +77,10 @@ impl SledWriter {
                 match (atomicity, value) {
                     (Atomicity::AllOrNone, Some(value)) => batch.insert(key, value),
                     (Atomicity::AllOrNone, None) => batch.remove(key),
-                    (Atomicity::KeyByKey, Some(value)) => drop(self.db.insert(key, value)?),
+                    (Atomicity::KeyByKey, Some(value)) => {
+                        self.db.insert(&key, &value)?;
+                        charge_cache(&self.db, &key, &value)?;
+                    }
                     (Atomicity::KeyByKey, None) => drop(self.db.remove(key)?),
                 }
             }
@@ -121,6 +124,7 @@ pub struct SledReader {
 impl SledReader {
     pub fn range(&self, range: Range<Key>) -> impl Iterator<Item = Result<(IVec, IVec), StoreError>> {
         let whole = |(key, first): (IVec, IVec)| {
+            charge_cache(&self.db, &key, &first)?;
             if first.len() < PIECE_BYTES {
                 return Ok((key, first));
             }
@@ -129,6 +133,12 @@ impl SledReader {
         };
         self.db.range(range).map(move |entry| entry.and_then(whole).map_err(|error| failure(&self.path, error)))
     }
+}
+
+/// sled looks at the size of its cache only after so many accesses, and so could keep 16,000 pages however large they are.
+/// This makes an access for each KiB.
+fn charge_cache(db: &sled::Db, key: &[u8], value: &[u8]) -> sled::Result<()> {
+    (0..value.len() >> 10).try_for_each(|_| db.contains_key(key).map(drop))
 }
 
 /// Cleans up what a killed server can leave behind, and sled's own recovery would misread.

@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::support::{
     Process, Server, assert_mentions, becomes, cidr,
     cluster::Cluster,
+    http_get, own_loopback,
     proxy::{Fate, Proxy},
 };
 
@@ -37,6 +38,22 @@ async fn a_node_outside_every_pool_is_flagged_and_the_others_are_served() {
     cluster.warns("stray", "CIDROutsidePool", &["192.168.0.0/24"]).await;
     assert_eq!(cluster.warnings("inside", "CIDROutsidePool").await, [""; 0]);
     cluster.agrees_with(&server).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and kube-apiserver; run tests/run"]
+async fn a_backlog_is_granted_in_transactions_and_one_by_one_where_the_pool_runs_out() {
+    let metrics = format!("{}:17432", own_loopback());
+    let flags = format!("--metrics-listen {metrics}");
+    let (cluster, server) = tokio::join!(Cluster::start(), Server::start(&flags));
+    cluster.join_all((0..150).map(|at| format!("n{at}"))).await;
+    let _agent = cluster.agent(&server, "--cluster-cidr 10.0.0.0/17 --service-cluster-ip-range 10.0.0.0/19");
+    let served = async || cluster.by_owner("kubernetes").await.into_values().filter(|it| !it.is_empty()).count();
+    becomes(96, served).await;
+    assert_eq!(server.held().await.len(), 96);
+    let series = http_get(&format!("http://{metrics}/metrics")).unwrap();
+    let has = |parts: [&str; 2]| series.lines().any(|line| parts.iter().all(|part| line.contains(part)));
+    assert!(has(["\"Transact\"", "\"Ok\""]), "{series}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -35,15 +35,16 @@ impl<'a> Clients<'a> {
         requests: Vec<AllocateRequest>,
     ) -> impl Iterator<Item = impl Future<Output = (Action, Result<Reply, CallError>)> + 'a> {
         let all = requests.clone();
-        let together =
-            async move { Rc::new(if all.len() > 1 { self.server.transact(all).await } else { Ok(Vec::new()) }) };
+        let together = async move { Rc::new(if all.len() > 1 { Some(self.server.transact(all).await) } else { None }) };
         let together = together.shared();
         requests.into_iter().enumerate().map(move |(index, request)| {
             let (together, action) = (together.clone(), Action::Allocate(request));
             async move {
-                let result = match (*together.await).as_ref().map(|outcomes| outcomes.get(index)) {
-                    Ok(Some(Outcome::Allocate(grant))) => Ok(Reply::Allocation(Some(grant.clone().into()))),
-                    Err(error) if error.is_unavailable() => Err(error.clone().into()),
+                let result = match &*together.await {
+                    Some(Ok(outcomes)) if let Some(Outcome::Allocate(grant)) = outcomes.get(index) => {
+                        Ok(Reply::Allocation(Some(grant.clone().into())))
+                    }
+                    Some(Err(error)) if error.is_unavailable() => Err(error.clone().into()),
                     _ => self.call(&action).await,
                 };
                 (action, result)

@@ -209,14 +209,18 @@ impl Client {
 
     /// Makes up to [`Operation::MOST_IN_A_TRANSACTION`] changes in order, all or none, and returns the outcome of each.
     ///
-    /// [`Error::operation`] tells which one was refused. It is retried only if it cannot have been applied.
+    /// [`Error::operation`] tells which one was refused. It is retried only if it cannot have been applied, or if each
+    /// operation is an Allocate.
     pub async fn transact(
         &self,
         operations: impl IntoIterator<Item = impl Into<Operation>>,
     ) -> Result<Vec<Outcome>, Error> {
-        let operations = operations.into_iter().map(|operation| operation.into().encode()).collect();
+        let operations = Vec::from_iter(operations.into_iter().map(Into::into));
+        let only_allocates = operations.iter().all(|operation| matches!(operation, Operation::Allocate(_)));
+        let retry = if only_allocates { Retry::Always } else { Retry::IfNotDelivered };
+        let operations = operations.iter().map(Encode::encode).collect();
         let request = proto::TransactRequest { operations, validate_only: self.validate_only };
-        let results = call!(self, Retry::IfNotDelivered, transact, request)?.results;
+        let results = call!(self, retry, transact, request)?.results;
         Ok(results.into_iter().map(Outcome::try_from).collect::<Result<_, _>>()?)
     }
 

@@ -25,8 +25,12 @@ fn open_copy(store: &MemoryStore) -> Result<Ledger, StoreError> {
     Ok(LedgerStore::open(Box::new(copy))?.1)
 }
 
+fn start_of_allocations() -> Key {
+    Generation(0).allocation_page(0).split_inclusive(|&byte| byte == b'a').next().unwrap().to_vec()
+}
+
 fn keys_of_allocations(store: &MemoryStore) -> Vec<Key> {
-    let start = Generation(0).allocations();
+    let start = start_of_allocations();
     store.0.lock().unwrap().keys().filter(|key| key.starts_with(&start)).cloned().collect()
 }
 
@@ -59,7 +63,7 @@ fn a_start_finds_every_allocation_at_any_step_and_the_log_stays_short() {
         if maintain(&mut storage, &ledger) {
             steps += 1;
             assert!(held(&open_copy(&store).unwrap()) == held(&ledger));
-            if random.u8(..10) == 0 {
+            if random.bool() {
                 (storage, ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
             }
         }
@@ -82,7 +86,7 @@ fn the_records_of_format_1_move_into_pages_and_a_lost_page_is_noticed() {
 
     store.0.lock().unwrap().retain(|key, _| !pages.contains(key));
     for held in held(&ledger) {
-        let key = [Generation(0).allocations(), format!("{}\0{}", held.space, held.owner).into()].concat();
+        let key = [start_of_allocations(), format!("{}\0{}", held.space, held.owner).into()].concat();
         store.0.lock().unwrap().insert(key, record::Allocation::from(&*held).encode_to_vec());
     }
     let (mut storage, mut migrated) = LedgerStore::open(Box::new(store.clone())).unwrap();
@@ -94,4 +98,23 @@ fn the_records_of_format_1_move_into_pages_and_a_lost_page_is_noticed() {
         }
     }
     assert!(keys_of_allocations(&store).iter().all(|key| key.contains(&u8::MAX)));
+}
+
+#[test]
+fn a_grant_outlives_a_compaction_that_had_left_no_page() {
+    let (store, mut random) = (MemoryStore::default(), Rng::with_seed(3));
+    let (mut storage, mut ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
+    (0..200).for_each(|_| change(&mut storage, &mut ledger, &mut random));
+    let call = Call { now: SystemTime::now(), caller: String::new() };
+    held(&ledger).iter().for_each(|held| drop(ledger.release(&call, &ReleaseRequest::of(held))));
+    storage.commit(ledger.take_writes()).unwrap();
+    while !keys_of_allocations(&store).is_empty() {
+        // After a start, the compaction takes one step at a time.
+        (storage, ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
+        assert!(maintain(&mut storage, &ledger));
+    }
+    (storage, ledger) = LedgerStore::open(Box::new(store.clone())).unwrap();
+    (0..5).for_each(|_| change(&mut storage, &mut ledger, &mut random));
+    while maintain(&mut storage, &ledger) {}
+    assert!(!held(&ledger).is_empty() && held(&open_copy(&store).unwrap()) == held(&ledger));
 }
