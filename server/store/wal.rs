@@ -10,6 +10,8 @@
 //!
 //! Each starts on a sector of its own, so a power cut cannot tear one that was synced. The checksum covers the salt,
 //! which keeps a user's text that is left over from an earlier round from passing for a record.
+//!
+//! Every record is written twice. After a power cut, a last record that was damaged would otherwise pass for a torn one.
 
 use std::{collections::BTreeMap, fs, io, os::unix::fs::FileExt, path::Path};
 
@@ -21,9 +23,9 @@ use crate::planted::Bug;
 pub const FILE: &str = "wal";
 /// What the kernel and most disks write at a time.
 const SECTOR_BYTES: usize = 4096;
-const HALF_BYTES: usize = 1 << 20;
+const HALF_BYTES: usize = 2 << 20;
 /// Leaves room in a half for the keys that a deleted range stands for.
-pub const COMMIT_BYTES: usize = HALF_BYTES - (64 << 10);
+pub const COMMIT_BYTES: usize = HALF_BYTES / 2 - (64 << 10);
 const FILE_BYTES: usize = SECTOR_BYTES + 2 * HALF_BYTES;
 const SALT_BYTES: usize = 16;
 const CHECKSUM_BYTES: usize = size_of::<u32>();
@@ -39,7 +41,7 @@ pub struct Wal {
     used: usize,
 }
 
-/// A commit, as the log has it.
+/// Both copies of a commit, as the log has them.
 pub struct Record(Vec<u8>);
 
 /// The contents of a new log.
@@ -90,6 +92,8 @@ impl Wal {
         let mut record = [&[0; CHECKSUM_BYTES][..], &length.to_be_bytes(), &number.to_be_bytes(), &changes].concat();
         let sum = checksum(&self.salt, &record[CHECKSUM_BYTES..]);
         record[..CHECKSUM_BYTES].copy_from_slice(&sum);
+        record.resize(record.len().next_multiple_of(SECTOR_BYTES), 0);
+        record.extend_from_within(..);
         (record.len() <= HALF_BYTES).then_some(Record(record))
     }
 
@@ -105,7 +109,7 @@ impl Wal {
     /// Returns once the record would survive a power cut.
     pub fn append(&mut self, Record(bytes): &Record) -> io::Result<()> {
         self.file.write_all_at(bytes, (SECTOR_BYTES + self.half * HALF_BYTES + self.used) as u64)?;
-        self.used += bytes.len().next_multiple_of(SECTOR_BYTES);
+        self.used += bytes.len();
         if Bug::SkippedSync.is_planted() { Ok(()) } else { self.file.sync_data() }
     }
 }
@@ -137,7 +141,7 @@ fn parse<'a>(salt: &[u8], bytes: &'a [u8], stored: u64) -> Option<(u64, &'a [u8]
 }
 
 #[test]
-fn only_the_last_record_may_be_torn() {
+fn one_copy_of_a_record_is_enough_and_only_the_last_record_may_be_torn() {
     let scratch = tempfile::tempdir().unwrap();
     let folder = scratch.path();
     fs::write(folder.join(FILE), empty()).unwrap();
@@ -152,11 +156,15 @@ fn only_the_last_record_may_be_torn() {
     }
     assert_eq!(Wal::read(folder, 3).unwrap(), [4, 5, 6].map(commit));
     assert!(Wal::read(folder, 0).unwrap_err().to_string().contains("lacks commit 1"));
-    wal.file.write_all_at(b"torn", SECTOR_BYTES as u64 + 512).unwrap();
+    let spoil = |sector: usize| wal.file.write_all_at(b"spoilt", (sector * SECTOR_BYTES) as u64 + 100).unwrap();
+    let second_half = 1 + HALF_BYTES / SECTOR_BYTES;
+    [1, second_half + 1].into_iter().for_each(spoil);
+    assert_eq!(Wal::read(folder, 3).unwrap(), [4, 5, 6].map(commit));
+    spoil(2);
     assert_eq!(Wal::read(folder, 3).unwrap(), [4, 5].map(commit));
-    wal.file.write_all_at(b"flipped", (SECTOR_BYTES + HALF_BYTES) as u64 + 100).unwrap();
+    spoil(second_half);
     assert!(Wal::read(folder, 3).unwrap_err().to_string().contains("lacks commit 4"));
-    assert!(wal.encode(7, &[(b"key".into(), Some(vec![0; HALF_BYTES].into()))]).is_none());
+    assert!(wal.encode(7, &[(b"key".into(), Some(vec![0; HALF_BYTES / 2].into()))]).is_none());
     wal.file.write_all_at(b"flipped", 0).unwrap();
     assert!(Wal::read(folder, 6).unwrap_err().to_string().contains("missing or altered"));
 }

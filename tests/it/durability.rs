@@ -71,7 +71,7 @@ async fn a_power_cut_under_load_loses_nothing() {
 #[tokio::test]
 #[ignore = "needs root, to mount a file system; run tests/run"]
 async fn a_full_or_read_only_disk_is_named_and_loses_nothing() {
-    let disk = Disk::tmpfs("6m");
+    let disk = Disk::tmpfs("12m");
     let mut server = Server::start_in(Some(&disk.path), POOL).await;
     let acknowledged = Acknowledged::default();
     load(server.client(), 0, &acknowledged).await;
