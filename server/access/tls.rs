@@ -11,14 +11,14 @@ use anyhow::Context;
 use cidrd::pem::{read_authorities, read_certificates, read_key};
 use tokio::net::TcpStream;
 use tokio_rustls::{
-    TlsAcceptor,
+    LazyConfigAcceptor,
     rustls::{
-        DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+        DigitallySignedStruct, DistinguishedName, Error, NamedGroup, ServerConfig, SignatureScheme,
         client::{danger::HandshakeSignatureValid, verify_server_name},
         crypto::{CryptoProvider, aws_lc_rs},
         pki_types::{CertificateDer, ServerName, UnixTime},
         server::{
-            ParsedCertificate, WebPkiClientVerifier,
+            Acceptor, ParsedCertificate, WebPkiClientVerifier,
             danger::{ClientCertVerified, ClientCertVerifier},
         },
     },
@@ -52,31 +52,36 @@ impl Presented {
 
 #[derive(Clone)]
 pub struct Tls {
-    acceptor: TlsAcceptor,
+    config: Arc<ServerConfig>,
+    /// For clients that have X25519. rustls would ask them for P-384, which takes a round trip and a millisecond on each side.
+    without_p384: Arc<ServerConfig>,
     clients: Arc<dyn ClientCertVerifier>,
     own: Arc<[CertificateDer<'static>]>,
 }
 
 impl Tls {
     pub fn load(certificate: &Path, key: &Path, client_authorities: Option<&Path>) -> anyhow::Result<Self> {
-        use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
-        // By default P-384 comes before X25519, which costs most clients a second round trip and each side a millisecond.
-        let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
-        let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
+        let provider = Arc::new(aws_lc_rs::default_provider());
         let clients = match client_authorities {
             Some(path) => {
                 WebPkiClientVerifier::builder_with_provider(read_authorities(path)?.into(), provider.clone()).build()?
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        let builder = ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(Arc::new(DeferredVerifier(clients.clone())));
         let mismatch = || format!("{} is not the key of {}", key.display(), certificate.display());
         let own = read_certificates(certificate)?;
-        let mut config = builder.with_single_cert(own.clone(), read_key(key)?).with_context(mismatch)?;
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Self { acceptor: Arc::new(config).into(), clients, own: own.into() })
+        let private_key = read_key(key)?;
+        let config = |provider: Arc<CryptoProvider>| {
+            let builder = ServerConfig::builder_with_provider(provider)
+                .with_safe_default_protocol_versions()?
+                .with_client_cert_verifier(Arc::new(DeferredVerifier(clients.clone())));
+            let mut config = builder.with_single_cert(own.clone(), private_key.clone_key()).with_context(mismatch)?;
+            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            anyhow::Ok(Arc::new(config))
+        };
+        let mut quick = CryptoProvider::clone(&provider);
+        quick.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+        Ok(Self { config: config(provider)?, without_p384: config(quick.into())?, clients, own: own.into() })
     }
 
     /// Whether the server's certificate is for this host name.
@@ -86,7 +91,9 @@ impl Tls {
     }
 
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Presented>)> {
-        let stream = self.acceptor.accept(socket).await?;
+        let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+        let has_x25519 = start.client_hello().named_groups().is_some_and(|it| it.contains(&NamedGroup::X25519));
+        let stream = start.into_stream(if has_x25519 { &self.without_p384 } else { &self.config }.clone()).await?;
         let chain = stream.get_ref().1.peer_certificates().and_then(<[_]>::split_first);
         let presented =
             chain.map(|(leaf, chain)| Presented { leaf: leaf.clone(), chain: chain.to_vec(), trusted_by: None.into() });

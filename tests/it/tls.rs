@@ -148,3 +148,32 @@ async fn grpcurl_gets_in_with_either_credential_and_health_needs_none() {
     grpcurl("", "cidrd.v1.IpamService/ListPools").fails(80, &["Unauthenticated"]);
     assert_mentions(grpcurl("", "grpc.health.v1.Health/Check").ok(), &["SERVING"]);
 }
+
+#[tokio::test]
+async fn a_client_gets_x25519_if_it_has_that_and_p384_if_not() {
+    use tokio_rustls::rustls::{
+        ClientConfig, RootCertStore,
+        crypto::{
+            CryptoProvider,
+            aws_lc_rs::{
+                default_provider,
+                kx_group::{SECP384R1, X25519},
+            },
+        },
+        pki_types::{CertificateDer, pem::PemObject},
+    };
+
+    let files = Authority::new();
+    let server = Server::start(&files.flags("tls-", "cidrd")).await;
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(files.path("ca.crt")).unwrap()).unwrap();
+    for kx_groups in [vec![X25519, SECP384R1], vec![SECP384R1]] {
+        let first = kx_groups[0].name();
+        let config = ClientConfig::builder_with_provider(CryptoProvider { kx_groups, ..default_provider() }.into());
+        let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots.clone());
+        let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(config.with_no_client_auth()));
+        let socket = tokio::net::TcpStream::connect(&server.address).await.unwrap();
+        let stream = connector.connect("cidrd".try_into().unwrap(), socket).await.unwrap();
+        assert_eq!(stream.get_ref().1.negotiated_key_exchange_group().unwrap().name(), first);
+    }
+}
