@@ -69,7 +69,10 @@ async fn call(
     let ConnectionInfo { peer, account } = head.extensions.get().ok_or_else(Error::incomplete)?;
     let header = |name: &str| head.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
     if ["content-encoding", "connect-content-encoding"].into_iter().filter_map(header).any(|it| it != "identity") {
-        return Err(Error::without_reason(Code::Unimplemented, "this server takes no compressed requests"));
+        return Err(Error::without_reason(
+            Code::Unimplemented,
+            "this server takes no compressed requests, only identity",
+        ));
     }
     if header("connect-protocol-version").is_some_and(|version| version != "1") {
         return Err(Error::malformed("Connect-Protocol-Version must be 1"));
@@ -99,8 +102,9 @@ async fn call(
 
 async fn by<T>(deadline: Option<Instant>, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let Some(deadline) = deadline else { return work.await };
-    let late = |_| Error::without_reason(Code::DeadlineExceeded, "the time is up; a change may still have been made");
-    timeout_at(deadline, work).await.map_err(late)?
+    let late = || Error::without_reason(Code::DeadlineExceeded, "the time is up; a change may still have been made");
+    // A timeout never ends work that is ready, as a stream's next message is for a slow reader.
+    if Instant::now() >= deadline { Err(late()) } else { timeout_at(deadline, work).await.map_err(|_| late())? }
 }
 
 /// The body as one message, which is charged to the connection as it arrives.

@@ -54,6 +54,7 @@ async fn a_token_counts_only_with_the_right_key_audience_time_and_subject() {
         (east.token(json!({"nbf": now() + 600})), "not valid yet"),
         (east.token(json!({"sub": "system:serviceaccount:shop:cidrd-cni"})), "no caller"),
         (east.token(json!({"kubernetes.io": null})), "name its Node"),
+        (east.token_of_type("logout+jwt", json!({})), "no credential"),
         (east.token_of("node1/x"), "name its Node"),
         (Signer::new().token(json!({})), "has the key"),
         (format!("{header_and_claims}.{}", west.token_of("other").rsplit_once('.').unwrap().1), "has the key"),
@@ -90,6 +91,13 @@ async fn a_new_key_counts_at_once_and_a_withdrawn_one_ends_its_watches() {
         refusal(&server, &new.token(json!({}))).await.is_some_and(|it| it.contains("proves neither"))
     })
     .await;
+
+    // The last key goes too, and one that is only for encrypting does not stand in for it.
+    files.write("west", &Signer::keys(&[]));
+    becomes(None, async || refusal(&server, &new.token_of_type("at+JWT", json!({}))).await).await;
+    files.write("east", &Signer::keys(&[&new]).replace("\"kty\"", "\"key_ops\":[\"encrypt\"],\"kty\""));
+    becomes(true, async || refusal(&server, &new.token(json!({}))).await.is_some_and(|it| it.contains("has the key")))
+        .await;
 }
 
 #[tokio::test]

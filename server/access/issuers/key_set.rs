@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use jsonwebtoken::{
     AlgorithmFamily, DecodingKey, Header,
-    jwk::{Jwk, PublicKeyUse},
+    jwk::{AlgorithmParameters, EllipticCurve, Jwk, KeyOperations, PublicKeyUse},
 };
 use serde::Deserialize;
 
@@ -32,13 +32,21 @@ impl KeySet {
         let usable = |value| {
             let jwk: Jwk = serde_json::from_value(value).ok()?;
             let key = DecodingKey::from_jwk(&jwk).ok()?;
-            let is_for_signatures = jwk.common.public_key_use.as_ref().is_none_or(|it| *it == PublicKeyUse::Signature);
+            let is_for_signatures = jwk.common.public_key_use.as_ref().is_none_or(|it| *it == PublicKeyUse::Signature)
+                && jwk.common.key_operations.as_ref().is_none_or(|it| it.contains(&KeyOperations::Verify));
+            // The library reads such a key, but has no algorithm for it.
+            let is_p521 =
+                matches!(&jwk.algorithm, AlgorithmParameters::EllipticCurve(it) if it.curve == EllipticCurve::P521);
             // Whoever can read an HMAC key can sign with it.
-            (is_for_signatures && key.family() != AlgorithmFamily::Hmac).then_some((jwk, key))
+            (is_for_signatures && !is_p521 && key.family() != AlgorithmFamily::Hmac).then_some((jwk, key))
         };
-        let keys: Vec<_> = document.keys.into_iter().filter_map(usable).collect();
-        ensure!(!keys.is_empty(), "it has no public RSA, EC or Ed25519 key for signatures");
-        Ok(Self { text: text.to_owned(), keys })
+        Ok(Self { text: text.to_owned(), keys: document.keys.into_iter().filter_map(usable).collect() })
+    }
+
+    /// A set with no key is valid, since that is how an issuer withdraws its last. But it may be a mistake.
+    pub fn check_has_keys(&self) -> anyhow::Result<()> {
+        ensure!(!self.keys.is_empty(), "it has no public RSA, P-256, P-384 or Ed25519 key for signatures");
+        Ok(())
     }
 
     pub fn count(&self) -> usize {

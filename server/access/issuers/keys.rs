@@ -92,7 +92,7 @@ impl Keys {
         if is_new {
             self.current.send_replace(keys.clone());
         }
-        let count = keys.count();
+        let (count, has_keys) = (keys.count(), keys.check_has_keys());
         if let Some(path) = self.copy.clone()
             && let Err(error) = tokio::task::spawn_blocking(move || save(&path, &keys.text)).await?
         {
@@ -101,7 +101,7 @@ impl Keys {
         if is_new {
             tracing::info!(issuer, count, "read an issuer's keys");
         }
-        Ok(())
+        has_keys
     }
 }
 

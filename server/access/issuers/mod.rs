@@ -71,6 +71,8 @@ pub enum BadToken {
     UnknownKey,
     #[error("the issuers {0:?} and {1:?} both have the key that signed the token, so it proves neither")]
     Ambiguous(String, String),
+    #[error("the token is of the type {0:?}, and so is no credential")]
+    Type(String),
     #[error("the token has expired")]
     Expired,
     #[error("the token is not valid yet; compare the clocks of its issuer and the server")]
@@ -136,6 +138,11 @@ impl Issuer {
         let mut outcomes = set.candidates(header).map(|key| self.decode(token, header, key));
         let claims = outcomes.find(|it| !matches!(it, Err(BadToken::UnknownKey))).ok_or(BadToken::UnknownKey)??;
 
+        // An issuer signs other things with the same key, such as notices of a logout (RFC 8725, section 3.11).
+        let kind = header.typ.as_deref().unwrap_or_default().to_ascii_lowercase();
+        if kind.ends_with("+jwt") && kind.trim_start_matches("application/") != "at+jwt" {
+            return Err(BadToken::Type(kind));
+        }
         // It goes into history.
         let subject = claims[&self.subject_claim].as_str().filter(|subject| is_short_line(subject));
         let subject = subject.ok_or_else(|| BadToken::Claim(self.subject_claim.clone()))?.to_owned();

@@ -49,7 +49,10 @@ impl Source {
     /// Finds the faults that waiting would not cure.
     pub fn check(&self) -> anyhow::Result<()> {
         let credentials = match self {
-            Self::File(path) => return read_file(path).map(drop),
+            Self::File(path) => {
+                let unusable = || format!("cannot use the keys file {}", path.display());
+                return read_file(path)?.check_has_keys().with_context(unusable);
+            }
             Self::Url(_, credentials) | Self::Discovery(_, credentials) => credentials.clone(),
             Self::OwnCluster => own_cluster()?.1,
         };

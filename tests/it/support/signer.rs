@@ -28,13 +28,18 @@ impl Signer {
 
     /// The token that a kubelet would give the daemon on node1, with some claims changed.
     pub fn token(&self, changes: Value) -> String {
+        self.token_of_type("JWT", changes)
+    }
+
+    pub fn token_of_type(&self, kind: &str, changes: Value) -> String {
         let mut claims = json!({
             "iss": "https://kubernetes.default.svc", "aud": ["cidrd"], "sub": DAEMON, "exp": now() + 3600,
             "kubernetes.io": {"node": {"name": "node1"}},
         });
         claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &self.0).unwrap()
+        jsonwebtoken::encode(&Header { typ: Some(kind.into()), ..Header::new(Algorithm::ES256) }, &claims, &self.0)
+            .unwrap()
     }
 
     pub fn token_of(&self, node: &str) -> String {
