@@ -308,4 +308,10 @@ async fn the_in_cluster_provider_is_fenced_in_before_its_addresses_are_granted()
         ["capi/kubernetes/shop/endpoint", "in-cluster/kubernetes/10.0.0.33"]
     );
     cluster.has_reason("addresspool all", "Ready").await;
+
+    // As a move leaves it.
+    cluster.remove(&format!("{IP_ADDRESSES} old-1"));
+    cluster.remove("globalinclusterippool all");
+    assert_mentions(shell.run(again).await, &["in-cluster/kubernetes/10.0.0.33 is kept", "Done"]);
+    assert_eq!(server.held_by("in-cluster/kubernetes/10.0.0.33").await, "10.0.0.33/32");
 }

@@ -210,7 +210,11 @@ pub fn record(identity: &Identity, old: &[OldPool], held: &[Allocation]) -> Resu
         match in_use.get(&block) {
             Some((_, claim)) if held.description == description(claim) => drop(in_use.remove(&block)),
             Some(_) => {}
-            None => operations.push(ReleaseRequest::of(held).into()),
+            None if old.iter().any(|pool| held.labels.get(SOURCE) == Some(&path(&pool.object))) => {
+                operations.push(ReleaseRequest::of(held).into());
+            }
+            // `clusterctl move` takes a pool away with its IPAddresses, while the machines run on.
+            None => tracing::warn!("{} is kept, since its pool is gone; release it once its machine is", held.owner),
         }
     }
     for (block, (pool, claim)) in in_use {
