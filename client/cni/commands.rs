@@ -1,5 +1,7 @@
 //! The commands of the CNI specification.
 
+use std::path::Path;
+
 use cidrd::PoolKind;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -40,6 +42,10 @@ pub async fn run(name: &str, input: &Value) -> Result<Option<Value>, Error> {
         // The daemon may be restarting after `dataDir` was wiped, which is no cause to evict pods.
         Err(problem) if command == Command::Status && config::lacks_daemon(input) => {
             warn(format_args!("new pods get no addresses: {problem}"));
+            return Ok(None);
+        }
+        Err(problem) if command == Command::Check && config::lacks_daemon(input) => {
+            warn(format_args!("nothing was checked: {problem}"));
             return Ok(None);
         }
         config => config?,
@@ -139,7 +145,11 @@ async fn collect_garbage(config: &Config, ipam: &impl Ipam) -> Result<(), Error>
     let (attachments, incomplete) = ipam.attachments().await;
     let mut errors = Vec::from_iter(incomplete);
     for stale in attachments.iter().filter(|it| !valid.contains(&(it.container.clone(), it.interface.clone()))) {
-        errors.extend(ipam.del(stale).await.err());
+        // CRI-O lists nothing for a network that it has not attached itself, such as one of Multus's.
+        match stale.netns.as_ref().filter(|netns| Path::new(netns).exists()) {
+            Some(netns) => warn(format_args!("{} is not listed, but is kept while {netns} exists", stale.path())),
+            None => errors.extend(ipam.del(stale).await.err()),
+        }
     }
     let message = errors.iter().map(|error| error.message.as_str()).collect::<Vec<_>>().join("; ");
     errors.first().map_or(Ok(()), |first| Err(Error::new(first.code, message)))

@@ -55,6 +55,7 @@ async fn a_pools_name_is_a_whole_configuration() {
     fs::remove_dir_all(host.network.data_dir().join("node")).unwrap();
     assert_error(host.try_add("f", ""), 7, "cni.auto");
     host.network.call("STATUS", "").ok();
+    host.network.check("a", "10.1.0.2/24").ok();
     host.restart_daemon().await;
     becomes("east/block-of-n1 node/east/n1", async || owners(&server).await).await;
 }

@@ -111,3 +111,16 @@ async fn on_a_slice_a_bridge_takes_the_gateway_of_the_subnet() {
         ["cni/gateway/fd01::1"]
     );
 }
+
+#[tokio::test]
+async fn a_pod_never_gets_the_gateway_of_another_network_on_its_block() {
+    let server = Server::start("").await;
+    server.ctl("adopt host/a 10.0.1.0/29").ok();
+    let first = Network::new(&server, "node-block").with("ipam blockOwner", "host/a").with("ipam pool", json!(null));
+    let second = first.with("name", "second").with("ipam gateway", "10.0.1.6");
+    assert_eq!(first.add("a"), "10.0.1.2/29");
+    assert_eq!(["b", "c", "d"].map(|pod| second.add(pod)), ["10.0.1.3/29", "10.0.1.4/29", "10.0.1.5/29"]);
+    for network in [first, second] {
+        network.call("ADD", "e").fails(1, &["has no free address"]);
+    }
+}

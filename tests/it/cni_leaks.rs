@@ -84,6 +84,24 @@ async fn a_grant_whose_add_timed_out_is_freed_even_if_it_lands_after_the_del() {
 }
 
 #[tokio::test]
+async fn gc_keeps_an_unlisted_attachment_while_its_namespace_exists() {
+    let server = plugin::server("").await;
+    for mode in MODES {
+        let network = Network::new(&server, mode);
+        let netns = network.folder.path().join("netns");
+        std::fs::write(&netns, "").unwrap();
+        crate::support::run(network.command("ADD", "pod").env("CNI_NETNS", &netns), network.config.to_string()).ok();
+        let is_held_after_gc = || {
+            network.with("cni.dev/valid-attachments", json!(null)).call("GC", "").ok();
+            holds(&network, "pod")
+        };
+        assert!(is_held_after_gc());
+        std::fs::remove_file(&netns).unwrap();
+        assert!(!is_held_after_gc());
+    }
+}
+
+#[tokio::test]
 async fn gc_frees_only_this_hosts_unlisted_attachments_on_this_network() {
     let server = plugin::server("").await;
     for mode in MODES {

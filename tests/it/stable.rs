@@ -130,3 +130,15 @@ async fn a_vm_keeps_its_address_through_a_migration_a_restore_and_a_restart() {
     east.delete("pod restarted");
     becomes("", async || owners(&server).await).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root and kube-apiserver; run tests/run"]
+async fn a_stable_pod_passes_check_after_its_hosts_records_are_lost() {
+    let (east, _server, [mut host, _], _files) = start().await;
+    let result = host.try_add("a", &east.pod("db-0", owned_by("apps/v1", "StatefulSet", "db"))).json();
+    let address = result["ips"][0]["address"].as_str().unwrap().to_owned();
+    host.network.cache("a", result);
+    host.network.mount_results();
+    std::fs::remove_dir_all(host.network.data_dir().join("state")).unwrap();
+    host.network.check("a", &address).ok();
+}

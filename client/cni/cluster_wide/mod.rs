@@ -118,6 +118,13 @@ impl<'a> ClusterWide<'a> {
         Ok(held.iter().flat_map(Allocation::cidrs).map(|cidr| cidr.address()).collect())
     }
 
+    /// If `dataDir` was wiped, only the server knows whose address a pod has.
+    async fn stable_owner_on_server(&self, attachment: &Attachment) -> Option<String> {
+        let in_use = self.stable().ok()?.in_use(&attachment.network).await.ok()?;
+        let is_it = |user: &User| user.container == attachment.container && user.interface == attachment.interface;
+        in_use.into_iter().find(|(_, user)| is_it(user)).map(|(held, _)| held.owner)
+    }
+
     /// With the addresses that they hold as `fixed`.
     async fn attachments_on_server(&self) -> Result<Vec<Attachment>, Error> {
         let network = &self.config.network;
@@ -203,7 +210,8 @@ impl Ipam for ClusterWide<'_> {
             return Err(mismatch);
         }
         verify(&on_host)?;
-        check::refuse_if_taken(self.config, &self.owner(attachment), &on_host).await
+        let owner = self.stable_owner_on_server(attachment).await.unwrap_or_else(|| self.owner(attachment));
+        check::refuse_if_taken(self.config, &owner, &on_host).await
     }
 
     async fn attachments(&self) -> (Vec<Attachment>, Option<Error>) {

@@ -5,6 +5,7 @@
 //! call, and counts as free.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io::{self, Write},
     net::IpAddr,
@@ -26,6 +27,7 @@ use crate::{
 
 const LEASES: &str = "attachments";
 const LINKS: &str = "addresses";
+const GATEWAYS: &str = "gateways";
 
 #[derive(Serialize, Deserialize)]
 pub struct Lease {
@@ -119,7 +121,9 @@ impl Leases {
     /// Gives the attachment one address of each set. It keeps those that it has.
     pub fn assign(&self, attachment: &Attachment, sets: &[RangeSet]) -> Result<Vec<Address>, Error> {
         let unavailable = |message: String| Error::new(Code::AddressUnavailable, message);
-        let is_on_offer = |address| sets.iter().any(|set| set.range_of(address).is_some());
+        let gateways = self.share_gateways(&attachment.network, sets)?;
+        let is_on_offer =
+            |address| !gateways.contains(&address) && sets.iter().any(|set| set.range_of(address).is_some());
         if let Some(address) = attachment.fixed.iter().find(|&&address| !is_on_offer(address)) {
             let blocks = cidrd::wire::listed(sets.iter().map(|set| set.block));
             return Err(unavailable(format!("{address} is not a pod's address in the host's {blocks}")));
@@ -134,13 +138,24 @@ impl Leases {
                     return Err(unavailable(format!("{fixed} is not {held}, which the attachment holds")));
                 }
                 (Some(address), _) | (None, Some(address)) => address,
-                (None, None) => self.take_next(set)?,
+                (None, None) => self.take_next(set, &gateways)?,
             };
             let gateway = set.range_of(address).map(|range| range.gateway);
             addresses.push(Address { address, subnet_length: set.block.prefix_length(), gateway });
         }
         let lease = Lease { attachment: attachment.clone(), addresses, rebuilt_from: None };
         self.save(&lease).map(|()| lease.addresses)
+    }
+
+    /// Notes a network's gateways, and returns those of every network, since several can share a block.
+    fn share_gateways(&self, network: &str, sets: &[RangeSet]) -> Result<Vec<IpAddr>, Error> {
+        let path = self.folder.join(GATEWAYS);
+        let own = Vec::from_iter(sets.iter().flat_map(|set| &set.ranges).map(|range| range.gateway));
+        let mut all: BTreeMap<String, Vec<IpAddr>> = files::read(&path)?.unwrap_or_default();
+        if all.insert(network.to_owned(), own.clone()) != Some(own) {
+            files::write(&path, &all, Survive::Kill)?;
+        }
+        Ok(all.into_values().flatten().collect())
     }
 
     /// A bridge takes the gateway's address. A pod can have it if it started under other settings.
@@ -155,7 +170,7 @@ impl Leases {
     }
 
     /// The first free address after the last one given, so that a freed one is reused last.
-    fn take_next(&self, set: &RangeSet) -> Result<IpAddr, Error> {
+    fn take_next(&self, set: &RangeSet, gateways: &[IpAddr]) -> Result<IpAddr, Error> {
         let cursor = self.cursor(set.block);
         let last = fs::read(&cursor).ok().and_then(|bytes| bytes.try_into().ok()).map(u128::from_be_bytes);
         let mut spans = Vec::from_iter(set.ranges.iter().map(|range| range.bits.clone()));
@@ -168,7 +183,7 @@ impl Leases {
             spans[0].next();
         }
         for address in spans.into_iter().flatten().map(|bits| from_bits(set.block.family(), bits)) {
-            if set.range_of(address).is_some() && self.holder(address)?.is_none() {
+            if set.range_of(address).is_some() && !gateways.contains(&address) && self.holder(address)?.is_none() {
                 return move_cursor(&cursor, address).map(|()| address).map_err(Error::io(&cursor));
             }
         }
