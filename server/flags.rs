@@ -67,6 +67,17 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// clap lets these pass beside `--data-dir`, since the flag that they require conflicts with that.
+    pub fn warn_of_ignored(&self, matches: &clap::ArgMatches) {
+        let command = <Self as clap::CommandFactory>::command();
+        let of_replicas = command.get_arguments().filter(|flag| flag.get_help_heading() == Some("Replicas"));
+        for flag in of_replicas.filter(|_| self.etcd.etcd_endpoints.is_none()) {
+            if matches.value_source(flag.get_id().as_str()) > Some(clap::parser::ValueSource::DefaultValue) {
+                tracing::warn!("--{} has no effect without --etcd-endpoints", flag.get_long().unwrap_or_default());
+            }
+        }
+    }
+
     pub fn retention(&self) -> Retention {
         let bytes = self.history_max_mib.saturating_mul(1 << 20);
         Retention { events: self.history_max_events, age: self.history_max_age, bytes }

@@ -66,7 +66,12 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         leading: register(r, "leading", "Whether this server is the one that writes", Gauge::default()),
         store_bytes: register(r, "store_size_bytes", "The size of the data folder", Gauges::default()),
         blocks: register(r, "pool_blocks", "A pool's blocks, by state", Gauges::default()),
-        full: register(r, "pool_full_ratio", "The share of a pool that is not free", Gauges::default()),
+        full: register(
+            r,
+            "pool_full_ratio",
+            "Used blocks divided by usable ones. Excluded and draining blocks are not usable",
+            Gauges::default(),
+        ),
         conflicts: register(
             r,
             "conflicts",

@@ -9,7 +9,6 @@ use crate::{
     advertise::AdvertiseFlags,
     cluster_api::in_cluster::command::AdoptFlags,
     host::publish::PublishFlags,
-    kube::flags::period,
     nodes::flags::{AuditFlags, RunFlags},
     resources::definitions::DefinitionFlags,
     whereabouts::command::MoveFlags,
@@ -38,7 +37,7 @@ pub struct ControllerFlags {
     #[arg(long, env = "CIDRD_CONTROLLERS", default_value = "nodes", value_name = "NAME[,NAME]", value_delimiter = ',')]
     controllers: Vec<Controller>,
     /// How long the plugin's grants outlive their pod, Node or workload
-    #[arg(long, env = "CIDRD_RECLAIM_AFTER", default_value = "5m", value_name = "DURATION", value_parser = period)]
+    #[arg(long, env = "CIDRD_RECLAIM_AFTER", default_value = "5m", value_name = "DURATION", value_parser = cidrd::program::period)]
     pub reclaim_after: Duration,
     /// Serve only the IPAddressClaims of this namespace [default: those of all]
     #[arg(long, env = "CIDRD_CLAIMS_NAMESPACE", value_name = "NAME")]

@@ -58,7 +58,7 @@ async fn run(flags: RunFlags, chosen: ControllerFlags, credentials: cidrd::Crede
     let settings = chosen.has(Controller::Nodes).then(|| Settings::new(&flags.plan)).transpose()?;
     let stop = stop_signal()?;
     // A retry inside the client could reach a restarted server before the controller has swept it.
-    let server = cidrd::Client::with_credentials(flags.server.clone(), credentials)?.without_retries();
+    let server = cidrd::program::client(&flags.server, credentials)?.without_retries();
     let readiness = Readiness::default();
     let monitor =
         Monitor { readiness: readiness.clone(), with_controller_manager_series: flags.controller_manager_metrics };

@@ -49,6 +49,9 @@ pub async fn export(session: &Session, flags: ExportFlags) -> Result<(), Failure
     let (Some(folder), Some(period)) = (&flags.file, flags.every) else {
         return export_once(session, flags.file.filter(|path| path != Path::new("-")), flags.history).await;
     };
+    if !folder.is_dir() {
+        return Err(Failure::input(format!("with --every, {} must be a folder that exists", folder.display())));
+    }
     let stop = cidrd::program::stop_signal().map_err(Failure::io("handle signals"))?;
     tokio::select! {
         failure = export_regularly(session, folder, period, flags.keep.get(), flags.history) => failure.map(|never| match never {}),

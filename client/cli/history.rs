@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::SystemTime};
 
-use cidrd::{History, Revision, program::rounded_up, proto, wire::Encode};
+use cidrd::{History, Revision, proto, text::rounded_up, wire::Encode};
 use futures::TryStreamExt;
 use serde_json::Value;
 

@@ -9,6 +9,9 @@ mod check;
 mod failure;
 mod forecast;
 mod free;
+#[cfg(test)]
+#[path = "../../tests/fuzz/driver.rs"]
+mod fuzzer;
 mod history;
 mod input;
 mod list;

@@ -21,7 +21,7 @@ use crate::{
   cidrctl release --pool pods --selector 'env=staging,rack in (a,b)'
 
 --owner-prefix, --pool and --selector combine: all must match. They show what they would free, and ask first.")]
-#[command(group = clap::ArgGroup::new("many").multiple(true).conflicts_with_all(["owner", "uid", "revision"]))]
+#[command(group = clap::ArgGroup::new("many").multiple(true).conflicts_with_all(["owner", "uid", "revision", "epoch"]))]
 pub struct Flags {
     #[arg(required_unless_present = "many")]
     owner: Option<String>,

@@ -91,8 +91,7 @@ pub fn ranges(spec: &PoolSpec, usage: &Usage, address_pools: &AddressPools) -> V
     let is_slice = address_pools.is_surely_slice(spec, usage);
     let ranges = spec.ranges.iter().filter(|range| range.family() == usage.family);
     let ranges = Vec::from_iter(ranges.map(|&range| (range, spec.draining_ranges.contains(&range))));
-    let runs =
-        ranges.chunk_by(|a, b| is_slice && a.1 == b.1 && a.0.last_bits().checked_add(1) == Some(b.0.first_bits()));
+    let runs = ranges.chunk_by(|a, b| is_slice && a.1 == b.1 && a.0.is_followed_by(b.0));
     let text = |run: &[(cidrd::Cidr, bool)]| match run {
         [(first, _), .., (last, _)] => format!("{}-{}", first.address(), last.last_address()),
         _ => joined(run.iter().map(|(range, _)| range)),

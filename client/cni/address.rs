@@ -29,3 +29,8 @@ pub fn bits_of(address: IpAddr) -> u128 {
 pub fn from_bits(family: Family, bits: u128) -> IpAddr {
     Cidr::from_bits(family, bits, family.width()).address()
 }
+
+/// The subnet that ADDRESS/LENGTH lies in.
+pub fn subnet_of(text: &str) -> Option<Cidr> {
+    text.parse::<ipnet::IpNet>().ok().and_then(|network| Cidr::around(network.addr(), network.prefix_len()))
+}

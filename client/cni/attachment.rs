@@ -1,6 +1,6 @@
 //! One interface of one container on one network.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, path::Path};
 
 use cidrd::{Cidr, Family};
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,16 @@ impl Attachment {
         self.pod = argument("K8S_POD_NAME")
             .map(|name| format!("{}/{name}", argument("K8S_POD_NAMESPACE").unwrap_or_default()));
         self.pod_uid = argument("K8S_POD_UID").filter(|uid| is_plain_name(uid)).map(str::to_owned);
+    }
+
+    /// A static pod's UID is a hash with no dash. It has no controller, and may start before the API server does.
+    pub fn is_of_static_pod(&self) -> bool {
+        self.pod_uid.as_ref().is_some_and(|uid| !uid.contains('-'))
+    }
+
+    /// Whether its network namespace is seen to exist. It may be neither that, nor known to be gone.
+    pub fn has_netns(&self) -> bool {
+        self.netns.as_ref().is_some_and(|path| Path::new(path).exists())
     }
 
     /// Whether its network namespace is known to be gone, and its interface with it.

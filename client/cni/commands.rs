@@ -1,7 +1,5 @@
 //! The commands of the CNI specification.
 
-use std::path::Path;
-
 use cidrd::PoolKind;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -40,12 +38,8 @@ pub async fn run(name: &str, input: &Value) -> Result<Option<Value>, Error> {
     let config = match Config::new(input.clone()) {
         Err(problem) if command == Command::Del => return del_unconfigured(input, &problem).await.map(|()| None),
         // The daemon may be restarting after `dataDir` was wiped, which is no cause to evict pods.
-        Err(problem) if command == Command::Status && config::lacks_daemon(input) => {
-            warn(format_args!("new pods get no addresses: {problem}"));
-            return Ok(None);
-        }
-        Err(problem) if command == Command::Check && config::lacks_daemon(input) => {
-            warn(format_args!("nothing was checked: {problem}"));
+        Err(problem) if matches!(command, Command::Status | Command::Check) && config::lacks_daemon(input) => {
+            warn(format_args!("nothing was checked, and new pods get no addresses: {problem}"));
             return Ok(None);
         }
         config => config?,
@@ -146,7 +140,7 @@ async fn collect_garbage(config: &Config, ipam: &impl Ipam) -> Result<(), Error>
     let mut errors = Vec::from_iter(incomplete);
     for stale in attachments.iter().filter(|it| !valid.contains(&(it.container.clone(), it.interface.clone()))) {
         // CRI-O lists nothing for a network that it has not attached itself, such as one of Multus's.
-        match stale.netns.as_ref().filter(|netns| Path::new(netns).exists()) {
+        match stale.netns.as_ref().filter(|_| stale.has_netns()) {
             Some(netns) => warn(format_args!("{} is not listed, but is kept while {netns} exists", stale.path())),
             None => errors.extend(ipam.del(stale).await.err()),
         }

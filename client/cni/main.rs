@@ -6,6 +6,7 @@
 mod address;
 mod adopt;
 mod adopted;
+mod api_server;
 mod attachment;
 mod check;
 mod cli;
@@ -13,8 +14,14 @@ mod cluster_wide;
 mod commands;
 mod config;
 mod daemon;
+mod decide;
 mod error;
 mod files;
+#[cfg(test)]
+mod fuzz;
+#[cfg(test)]
+#[path = "../../tests/fuzz/driver.rs"]
+mod fuzzer;
 mod host;
 mod ipam;
 mod networks;

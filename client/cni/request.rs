@@ -27,6 +27,14 @@ pub fn attachment_to_add(config: &Config) -> Result<Attachment, Error> {
     // It goes into a label.
     attachment.netns = Some(variable("CNI_NETNS"))
         .filter(|path| path.starts_with('/') && path.len() <= NETNS_BYTES && !path.contains(char::is_control));
+    with_fixed_addresses(config, attachment, &arguments)
+}
+
+pub fn with_fixed_addresses(
+    config: &Config,
+    mut attachment: Attachment,
+    arguments: &[(String, String)],
+) -> Result<Attachment, Error> {
     let mut add_fixed = |texts: &[String]| {
         let parse = |text: &String| parse_interface_address(text).map_err(|error| error.to_string());
         texts.iter().try_for_each(|text| attachment.add_fixed(parse(text)?))

@@ -15,7 +15,6 @@ use crate::{
 #[derive(Deserialize)]
 struct PreviousAddress {
     address: String,
-    interface: Option<i64>,
 }
 
 pub fn of(config: &Config, addresses: &[Address], dns: &Dns) -> Value {
@@ -54,30 +53,19 @@ fn without_nulls(mut object: Value) -> Value {
     object
 }
 
-/// Each address of the previous result, with its interface.
-fn previous(config: &Config) -> Result<Vec<(Option<i64>, IpAddr)>, Error> {
+pub fn previous_addresses(config: &Config) -> Result<Vec<IpAddr>, Error> {
     let previous: Option<Vec<PreviousAddress>> = config.get(&["prevResult", "ips"])?;
     let previous = previous.ok_or_else(|| Error::config("prevResult.ips", "is required for CHECK"))?;
-    Ok(previous.iter().filter_map(|it| Some((it.interface, parse_interface_address(&it.address).ok()?))).collect())
+    Ok(previous.iter().filter_map(|it| parse_interface_address(&it.address).ok()).collect())
 }
 
-pub fn previous_addresses(config: &Config) -> Result<Vec<IpAddr>, Error> {
-    Ok(previous(config)?.into_iter().map(|(_, address)| address).collect())
-}
-
-/// The previous result must have exactly our addresses on their interface. Other plugins may have added others, which
-/// are in `held` too if that comes from a cached result.
+/// The previous result must have our addresses. Later plugins of the chain may have added others.
 pub fn check(config: &Config, held: &[IpAddr]) -> Result<(), Error> {
     if held.is_empty() {
         return Err(Error::new(Code::NotHeld, "the attachment holds no address"));
     }
-    let parsed = previous(config)?;
-    let ours =
-        parsed.iter().find(|(_, address)| held.contains(address)).or(parsed.first()).map(|(interface, _)| interface);
-    let previous: Vec<_> =
-        parsed.iter().filter(|(interface, _)| Some(interface) == ours).map(|&(_, address)| address).collect();
-    let is_listed = |address: &IpAddr| parsed.iter().any(|(_, listed)| listed == address);
-    if held.iter().all(is_listed) && previous.iter().all(|address| held.contains(address)) {
+    let previous = previous_addresses(config)?;
+    if held.iter().all(|address| previous.contains(address)) {
         return Ok(());
     }
     Err(Error::new(Code::NotHeld, format!("the attachment holds {held:?}, and prevResult has {previous:?}")))

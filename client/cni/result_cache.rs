@@ -11,10 +11,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use cidrd::Cidr;
 use serde::Deserialize;
 
 use crate::{
-    address::parse_interface_address,
+    address::{parse_interface_address, subnet_of},
     attachment::Attachment,
     error::{Code, Error, warn},
     files,
@@ -29,6 +30,8 @@ pub struct CachedResult {
     pub path: PathBuf,
     pub attachment: Attachment,
     pub addresses: Vec<IpAddr>,
+    /// What they are in.
+    pub subnets: Vec<Cidr>,
     /// The network's configuration, in Base64.
     pub config: Option<String>,
 }
@@ -122,9 +125,11 @@ pub fn read(path: &Path) -> Result<Option<CachedResult>, Error> {
         let mut attachment = Attachment::new(&network_name, &container_id, &if_name)?;
         attachment.name_pod(&cni_args.unwrap_or_default());
         attachment.netns = netns.as_deref().and_then(cidrd::wire::given);
-        let entries = result.ips.into_iter().flatten().chain(result.ip4).chain(result.ip6);
-        let addresses = entries.map(|entry| parse_interface_address(&entry.address)).collect::<Result<_, _>>()?;
-        Ok(Some(CachedResult { path: path.into(), attachment, addresses, config }))
+        let entries = Vec::from_iter(result.ips.into_iter().flatten().chain(result.ip4).chain(result.ip6));
+        let addresses =
+            entries.iter().map(|entry| parse_interface_address(&entry.address)).collect::<Result<_, _>>()?;
+        let subnets = entries.iter().filter_map(|entry| subnet_of(&entry.address)).collect();
+        Ok(Some(CachedResult { path: path.into(), attachment, addresses, subnets, config }))
     };
     parse()
         .map_err(|why| Error::new(Code::Decoding, format!("cannot read the cached result {}: {why}", path.display())))

@@ -36,7 +36,6 @@ mod support;
 #[doc(hidden)]
 pub mod wire;
 
-// Shared by this package's programs, and free to change.
 pub use model::{
     DEFAULT_SPACE, OUT_OF_SCOPE,
     allocation::{
@@ -61,8 +60,9 @@ pub use model::{
     transaction::{Operation, Outcome},
     unheld::{AddressState, FreeBlock, Unheld},
 };
+// What is hidden is shared by this package's programs, and free to change.
 #[doc(hidden)]
-pub use model::{cidr_index, kubernetes};
+pub use model::{cidr_index, kubernetes, limits};
 #[doc(hidden)]
 pub use rpc::pem;
 pub use rpc::{

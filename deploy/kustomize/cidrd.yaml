@@ -87,7 +87,7 @@ spec:
       initContainers:
         # fsGroup does not apply to a hostPath. The capabilities are for a folder that root does not own.
         - name: prepare-data
-          image: "localhost/cidrd:0.1.0"
+          image: "localhost/cidrd:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsUser: 0
@@ -104,7 +104,7 @@ spec:
             - {name: data, mountPath: /folder}
       containers:
         - name: server
-          image: "localhost/cidrd:0.1.0"
+          image: "localhost/cidrd:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsUser: 65532
@@ -141,7 +141,7 @@ spec:
             - {name: socket, mountPath: /run/cidrd}
             - {name: data, mountPath: /var/lib/cidrd}
         - name: agent
-          image: "localhost/cidrd:0.1.0"
+          image: "localhost/cidrd:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsUser: 65532

@@ -35,7 +35,7 @@ impl Scope {
             let block = unheld.extent.and_then(|extent| extent.cidrs().next());
             let home = block.and_then(|block| ledger.pools_around(space, block).first().copied());
             let is_in_pools = self.pools.is_none() || home.is_some_and(|home| self.has_pool(space, home));
-            if self.owner_prefix.is_some() { self.has_owner(owner) } else { is_in_pools }
+            if self.has_owner_bound() { self.has_owner(owner) } else { is_in_pools }
         };
         if unheld.last_owner.as_deref().is_some_and(|owner| !sees(owner)) {
             message.last_owner = OUT_OF_SCOPE.into();

@@ -2,6 +2,8 @@
 
 mod export;
 mod format;
+#[cfg(test)]
+mod fuzz;
 mod import;
 #[cfg(test)]
 mod round_trip;

@@ -18,7 +18,6 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{
     ledger::{Ledger, Log, Refusal, Retention},
     metrics::METRICS,
-    planted::Bug,
     store::{
         LedgerStore, StoreError,
         history::{Imported, View},
@@ -161,9 +160,6 @@ impl Writer {
                         replies.push(Box::new(move || drop(sender.send(outcome))));
                     }
                 }
-            }
-            if Bug::EarlyReply.is_planted() {
-                replies.drain(..).for_each(|reply| reply());
             }
             self.commit(replies)?;
         }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+pub use cidrd::limits::{AVOIDED, DESCRIPTION_BYTES, EXCLUSIONS, LABEL_VALUE_BYTES, LABELS, RANGES};
 use cidrd::{
     AdoptRequest, AllocateRequest, ApplyPoolsRequest, CreatePoolRequest, Family, Filter, Labels, PoolSpec,
     ReleaseRequest, TransferRequest, UpdateAllocationRequest, wire::excerpt,
@@ -13,17 +14,11 @@ use super::Refusal;
 pub const NAME_BYTES: usize = 253;
 pub const OWNER_BYTES: usize = 1024;
 pub const UID_BYTES: usize = 256;
-pub const LABELS: usize = 64;
-pub const LABEL_VALUE_BYTES: usize = 512;
-pub const RANGES: usize = 512;
-pub const EXCLUSIONS: usize = 4096;
 pub const MANAGED_EXCLUSIONS: usize = 256;
 pub const SELECTOR_BYTES: usize = 4096;
 pub const COOLDOWN: Duration = Duration::from_secs(3650 * 86_400);
 pub const TTL: Duration = Duration::from_secs(3650 * 86_400);
-pub const DESCRIPTION_BYTES: usize = 1024;
 pub const MATCH_LABELS: usize = 1024;
-pub const AVOIDED: usize = 16_384;
 /// How deep child pools may nest, the top pool included.
 pub const DEPTH: usize = 16;
 /// The allocations that one transaction may put in other pools. Each has an event.

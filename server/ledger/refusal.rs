@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use cidrd::{
     Cidr, DEFAULT_SPACE, Family,
-    program::rounded_up,
+    text::rounded_up,
     wire::{FieldError, listed},
 };
 use humantime::format_rfc3339_seconds as timestamp;
@@ -86,7 +86,7 @@ pub enum Refusal {
     #[error("pool {pool:?} {problem}")]
     PoolMismatch { pool: String, problem: String },
     #[error(
-        "no auto_select pool in space {space:?} matches the request and has {wanted}; name a pool, or set auto_select on one"
+        "no auto_select pool in space {space:?} matches the request and has {wanted}; name a pool, set auto_select on one, or give the labels that it selects (--match)"
     )]
     NoMatchingPool { space: String, wanted: String },
     #[error("{cidr} cannot be granted: it {why}; ask for another block, or adopt it if it is already in use")]

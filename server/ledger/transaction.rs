@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, time::SystemTime};
 
 use super::{Ledger, Log, log::Displaced};
-use crate::planted::Bug;
 
 /// How the ledger was when a transaction began. Each space that it touches keeps its own undo log.
 pub struct Checkpoint {
@@ -33,11 +32,10 @@ impl Ledger {
             released_owners: Vec::new(),
         });
         let outcome = commands(self);
-        let is_undone =
-            mode == Mode::DryRun || (mode == Mode::Atomic && outcome.is_err() && !Bug::MissingUndo.is_planted());
+        let is_undone = mode == Mode::DryRun || (mode == Mode::Atomic && outcome.is_err());
         if is_undone {
             self.writes.truncate(first_write);
-        } else if self.writes.len() > first_write + 1 && !Bug::SplitTransaction.is_planted() {
+        } else if self.writes.len() > first_write + 1 {
             let writes = self.writes.drain(first_write..).flatten().collect();
             self.writes.push(writes);
         }

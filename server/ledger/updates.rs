@@ -5,7 +5,6 @@ use std::sync::Arc;
 use cidrd::{Allocation, Cause, Change, EventKind, Revision, TransferRequest, UpdateAllocationRequest};
 
 use super::{Call, Ledger, Refusal, expiry, is_current};
-use crate::planted::Bug;
 
 impl Ledger {
     pub fn update_allocation(
@@ -39,9 +38,7 @@ impl Ledger {
         }
         let mut event = self.new_event(call, EventKind::Released);
         (event.cause, event.other_owner) = (Some(Cause::Transferred), Some(new_owner.clone()));
-        if !Bug::CopiedTransfer.is_planted() {
-            self.change_allocation(event, Change::Removed(held.clone()), Vec::new());
-        }
+        self.change_allocation(event, Change::Removed(held.clone()), Vec::new());
 
         let mut event = self.new_event(call, EventKind::Adopted);
         (event.cause, event.other_owner) = (Some(Cause::Transferred), Some(owner.clone()));

@@ -47,7 +47,7 @@ pub fn cover<T: Ord>(index: &CidrIndex<T>, window: Cidr) -> Vec<Cidr> {
         return vec![window];
     }
     let mut cover = Vec::new();
-    for run in outermost_within(index, window).chunk_by(|a, b| a.0.last_bits() + 1 == b.0.first_bits()) {
+    for run in outermost_within(index, window).chunk_by(|a, b| a.0.is_followed_by(b.0)) {
         match run {
             [first, .., last] => {
                 cover.extend(Span::new(first.0.address(), last.0.last_address()).into_iter().flat_map(Span::cidrs))

@@ -28,7 +28,7 @@ pub fn read(body: Body, account: &Arc<Account>, most_bytes: usize) -> Messages {
             return Ok(None);
         }
         let mut header = [0; HEADER_BYTES];
-        reader.read_exact(&mut header).await.map_err(|_| Error::incomplete())?;
+        reader.read_exact(&mut header).await.map_err(cut_short)?;
         let length = match header {
             [0, length @ ..] => u32::from_be_bytes(length) as usize,
             _ => return Err(Error::malformed("the message is compressed")),
@@ -42,8 +42,16 @@ pub fn read(body: Body, account: &Arc<Account>, most_bytes: usize) -> Messages {
             return Err(Error::incomplete());
         }
         let mut message = vec![0; length];
-        reader.read_exact(&mut message).await.map_err(|_| Error::incomplete())?;
+        reader.read_exact(&mut message).await.map_err(cut_short)?;
         Ok(Some((message.into(), (reader, account, Some(hold)))))
     };
     stream::try_unfold((reader, account.clone(), None), next).boxed()
+}
+
+/// A body that has ended is its sender's mistake. One that breaks off may work on another try.
+fn cut_short(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::malformed("the body ends inside a message"),
+        _ => Error::incomplete(),
+    }
 }

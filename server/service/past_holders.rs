@@ -32,7 +32,7 @@ pub struct Question {
     pub revision: Revision,
 }
 
-/// Whatever the caller's scope.
+/// Every holder at that time, not yet filtered by the caller's scope.
 pub struct PastHolders {
     pub question: Question,
     present: Snapshot,

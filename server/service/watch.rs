@@ -20,7 +20,6 @@ use crate::{
     access::Scope,
     engine::Unavailable,
     ledger::{Log, Refusal},
-    planted::Bug,
     store::history::View,
 };
 
@@ -124,7 +123,6 @@ impl Watcher {
         let unseen = log.after(&self.position)?.take(STEP).inspect(|event| self.position = event.revision.clone());
         let mut matching = unseen
             .filter(|event| self.filter.matches_event(event) && self.scope.sees_event(event))
-            .skip(usize::from(self.last_sent.is_none() && Bug::WatchGap.is_planted()))
             .map(|event| self.scope.show_event(event));
         let events = take_bounded(&mut matching, STEP, MESSAGE_BYTES);
         drop(matching);

@@ -12,7 +12,6 @@ use std::{
 };
 
 use super::StoreError;
-use crate::planted::Bug;
 
 pub const FILE: &str = "commits";
 
@@ -45,9 +44,6 @@ impl CommitCount {
     }
 
     pub fn set(&self, count: u64) -> Result<(), StoreError> {
-        if Bug::SkippedSync.is_planted() {
-            return Ok(());
-        }
         self.file.write_all_at(&encode(count), 0).map_err(StoreError::io(&self.path))
     }
 

@@ -5,6 +5,8 @@
 //! does no harm where they were applied already. Nothing is served in between, so nobody sees a part.
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 
 use std::{mem, ops::Range};

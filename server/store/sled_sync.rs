@@ -9,8 +9,6 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use crate::planted::Bug;
-
 #[cfg(not(target_os = "linux"))]
 compile_error!(
     "the cidrd server runs only on Linux, where it can make sled's writes durable; \
@@ -32,5 +30,5 @@ extern "C" fn sync_file_range(file: c_int, _offset: i64, _length: i64, _flags: c
         safe fn fdatasync(file: c_int) -> c_int;
     }
     WAS_CALLED.store(true, Ordering::Relaxed);
-    if Bug::SkippedSync.is_planted() { 0 } else { fdatasync(file) }
+    fdatasync(file)
 }

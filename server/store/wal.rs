@@ -18,7 +18,6 @@ use std::{collections::BTreeMap, fs, io, os::unix::fs::FileExt, path::Path};
 use sled::IVec;
 
 use super::{StoreError, damaged};
-use crate::planted::Bug;
 
 pub const FILE: &str = "wal";
 /// What the kernel and most disks write at a time.
@@ -110,7 +109,7 @@ impl Wal {
     pub fn append(&mut self, Record(bytes): &Record) -> io::Result<()> {
         self.file.write_all_at(bytes, (SECTOR_BYTES + self.half * HALF_BYTES + self.used) as u64)?;
         self.used += bytes.len();
-        if Bug::SkippedSync.is_planted() { Ok(()) } else { self.file.sync_data() }
+        self.file.sync_data()
     }
 }
 

@@ -112,10 +112,6 @@ pub fn pool_link(links: &Links, name: Option<&str>) -> Link {
     }
 }
 
-pub fn adjoin(low: Cidr, high: Cidr) -> bool {
-    low.family() == high.family() && low.last_bits().checked_add(1) == Some(high.first_bits())
-}
-
 /// Those of a slice that adjoin are joined, as people wrote them.
 pub fn ranges(spec: &PoolSpec, family: cidrd::Family) -> Vec<String> {
     let may_be_slice = spec.kind == cidrd::PoolKind::Addresses && spec.parent.is_some() && spec.gateways.is_empty();
@@ -124,7 +120,7 @@ pub fn ranges(spec: &PoolSpec, family: cidrd::Family) -> Vec<String> {
         [first, .., last] => format!("{}-{}", first.address(), last.last_address()),
         _ => text::joined(run),
     };
-    ranges.chunk_by(|&a, &b| may_be_slice && adjoin(a, b)).map(written).collect()
+    ranges.chunk_by(|&a, &b| may_be_slice && a.is_followed_by(b)).map(written).collect()
 }
 
 fn first_few(all: impl ExactSizeIterator<Item = String>) -> Vec<String> {

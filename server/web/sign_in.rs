@@ -38,7 +38,7 @@ pub struct Fields {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Away {
+struct PendingSignIn {
     issuer: String,
     next: String,
     attempt: Attempt,
@@ -64,7 +64,7 @@ pub async fn leave(
     let attempt = Attempt::new(format!("{scheme}://{}/sign-in/callback", host.unwrap_or_default()));
     let start = async {
         let url = provider(&service, &issuer)?.start(&attempt).await?;
-        let away = serde_json::to_vec(&Away { issuer: issuer.clone(), next: next.clone(), attempt })?;
+        let away = serde_json::to_vec(&PendingSignIn { issuer: issuer.clone(), next: next.clone(), attempt })?;
         anyhow::Ok((url, URL_SAFE_NO_PAD.encode(away)))
     };
     match start.await {
@@ -78,8 +78,8 @@ pub async fn leave(
 
 pub async fn come_back(State(service): State<Service>, Query(fields): Query<Fields>, head: Parts) -> Response {
     let away = cookie(&head.headers, ATTEMPT_COOKIE).and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
-    let away = away.and_then(|json| serde_json::from_slice::<Away>(&json).ok());
-    let Some(Away { issuer, next, attempt }) = away.filter(|away| away.attempt.state == fields.state) else {
+    let away = away.and_then(|json| serde_json::from_slice::<PendingSignIn>(&json).ok());
+    let Some(PendingSignIn { issuer, next, attempt }) = away.filter(|away| away.attempt.state == fields.state) else {
         return refuse(&service, "/", "this browser did not begin that sign-in, or it took too long; try again".into());
     };
     let token = async {

@@ -34,7 +34,7 @@ pub struct Visit {
     service: Service,
     peer: Arc<Peer>,
     credential: HeaderMap,
-    /// Only to choose which buttons to show. The service checks every call.
+    /// Only to choose which buttons and forms to show. The service checks every call.
     pub scope: Arc<Scope>,
     has_cookie: bool,
 }

@@ -145,7 +145,7 @@ test("one box finds addresses, owners, labels and words, now and in the past", a
   await page.waitForURL(/filter=/);
   const [download] = await Promise.all([page.waitForEvent("download"), follow(page, "Download CSV")]);
   const rows = readFileSync(await download.path(), "utf8").trim().split("\n");
-  assert.deepEqual(rows.map((row) => row.split(",", 2).join()), ["owner,cidr", "fra/dns-1,10.17.0.2/32", "fra/dns-2,10.17.0.3/32"]);
+  assert.deepEqual(rows.map((row) => row.split(",", 2).join()), ["owner,cidr", '"fra/dns-1","10.17.0.2/32"', '"fra/dns-2","10.17.0.3/32"']);
 });
 
 test("each change is shown first, and its command does the same on a twin server", async (t) => {

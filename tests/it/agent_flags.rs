@@ -24,6 +24,8 @@ async fn flags_that_cannot_work_are_fatal_and_say_why() {
         ("--cluster-cidr 10.0.0.0/16 --cluster-name a/b", "--cluster-name"),
         ("--cluster-cidr 10.0.0.0/16 --ipv6-source host-prefix --host-prefix-fallback", "needs an IPv6 range"),
         ("--pool a --host-prefix-fallback", "--host-prefix-fallback has no effect without --ipv6-source=host-prefix"),
+        ("--controllers pods --cluster-name a/b", "--cluster-name"),
+        ("--pool a --server-name cidrd", "server name has no effect"),
         ("audit --pool a", "--pool has no effect without --server"),
         ("--ipv4-source gce", if cfg!(feature = "gcp") { "kubeconfig" } else { "--features gcp" }),
         ("--ipv6-source aws", if cfg!(feature = "aws") { "kubeconfig" } else { "--features aws" }),

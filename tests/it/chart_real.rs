@@ -120,11 +120,11 @@ impl Site {
     /// Replaces the server's pod and the plugin on every Node.
     async fn upgrade(&mut self) {
         for node in NODES {
-            self.nodes.shell(node).run("ctr -n k8s.io images tag localhost/cidrd:0.1.0 localhost/cidrd:0.2.0").await;
+            self.nodes.shell(node).run("ctr -n k8s.io images tag localhost/cidrd:0.2.0 localhost/cidrd:0.3.0").await;
         }
         self.admin.follow(&examples("operations.md", "Upgrade", "Back up")).await;
         let images = "kubectl -n kube-system get pods -o jsonpath='{.items[*].spec.containers[*].image}'; echo";
-        assert_eq!(self.admin.run(images).await.trim(), ["localhost/cidrd:0.2.0"; 4].join(" "));
+        assert_eq!(self.admin.run(images).await.trim(), ["localhost/cidrd:0.3.0"; 4].join(" "));
         self.let_kubelets_check_the_network().await;
     }
 }

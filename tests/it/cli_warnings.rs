@@ -23,6 +23,11 @@ async fn a_flag_that_has_no_effect_is_named() {
         assert_mentions(&ran.stderr, &["warning", warning]);
         ran.ok();
     }
+    for line in ["release --owner-prefix w --yes --epoch e", "adopt -f - --epoch e", "pool resume pods -A"] {
+        server.ctl(line).fails(2, &["cannot be used with"]);
+    }
+    server.ctl("export none --every 1h").fails(2, &["must be a folder"]);
+    assert_mentions(Server::start("--etcd-lease 9s").await.process.log(), &["--etcd-lease has no effect"]);
     for line in ["allocate web --pool pods --label a=1", "list --space lab -o json", "adopt web 10.0.0.0/24"] {
         assert_eq!(server.ctl(line).stderr, "", "{line}");
     }

@@ -17,6 +17,8 @@ use crate::{
     },
 };
 
+const STATIC_POD: &str = "K8S_POD_NAMESPACE=default;K8S_POD_NAME=static;K8S_POD_UID=0a1b2c";
+
 async fn start() -> (Server, [Host; 2], Authority) {
     let (files, signer) = (Authority::new(), Signer::new());
     let server = hosts::server(&files, &signer).await;
@@ -50,7 +52,8 @@ async fn a_pools_name_is_a_whole_configuration() {
 
     // Nothing that the daemon's absence does may take a Node down, or keep a pod from ending.
     host.daemon.kill();
-    assert_eq!(addresses(host.try_add_on(&of_node, "e", "")), "10.3.7.3/24");
+    assert_error(host.try_add_on(&of_node.impatient(), "e", ""), 11, "daemon does not answer");
+    assert_eq!(addresses(host.try_add_on(&of_node, "static", STATIC_POD)), "10.3.7.3/24");
     host.del("a");
     fs::remove_dir_all(host.network.data_dir().join("node")).unwrap();
     assert_error(host.try_add("f", ""), 7, "cni.auto");
@@ -104,7 +107,8 @@ async fn after_a_restore_a_pool_waits_until_every_node_has_recorded_its_addresse
     becomes(json!([{"cluster": "east", "node": "n2", "reason": "its host has not called"}]), awaited).await;
     assert_mentions(server.ctl("pool get lan --token-file root").ok(), &["yet to report", "east/n2"]);
     for line in ["resume lan", "resume --all", "reopen lan"] {
-        server.ctl(&format!("pool {line} --token-file root")).fails(6, &["east/n2"]);
+        let refused = server.ctl(&format!("pool {line} --token-file root"));
+        assert_eq!((refused.code, refused.stderr.matches("east/n2").count()), (Some(6), 1), "{}", refused.stderr);
     }
     server.ctl("pool resume lan --force --dry-run --token-file root").ok();
     server.ctl("pool resume east-pods --token-file root").ok();
@@ -167,7 +171,7 @@ async fn after_a_boot_a_host_serves_from_no_block_until_the_server_has_confirmed
     host.daemon.kill();
     server.ctl("transfer node/east/n1 node/east/n2 --token-file root").ok();
     network.mounts = machine("second-boot", "firmware", &[]);
-    assert_error(host.try_add_on(&network.impatient(), "b", ""), 11, "server.sock");
+    assert_error(host.try_add_on(&network.impatient(), "b", STATIC_POD), 11, "server.sock");
     host.restart_daemon().await;
     assert_error(host.try_add_on(&network, "b", ""), 11, "holds no block");
 }

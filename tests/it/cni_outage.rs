@@ -60,6 +60,7 @@ async fn check_answers_from_the_hosts_record_while_the_server_is_away() {
         let (live, deleted) = (network.add("live"), network.add("deleted"));
         let answers_rightly = |network: &Network| {
             network.check("live", &live).ok();
+            network.check("live", &format!("{live},192.0.2.9/24")).ok();
             assert_error(network.check("live", &deleted), 102, "prevResult has");
             assert_error(network.check("deleted", &deleted), 102, "no address");
         };

@@ -6,7 +6,7 @@ use cidrd::{
 };
 
 use crate::support::{
-    PATIENCE, Server, cidr,
+    PATIENCE, Server, assert_mentions, cidr,
     pki::Authority,
     signer::{DAEMON, Signer},
     site::ROOT,
@@ -108,4 +108,20 @@ async fn a_host_changes_only_what_is_its_nodes_and_only_in_its_pools() {
     assert_eq!(host.report_nodes("east", Vec::new()).await.unwrap_err().reason(), Reason::PermissionDenied);
     let seen = host.list_allocations(&Filter::all_spaces()).await.unwrap().items.into_iter().map(|held| held.owner);
     assert_eq!(Vec::from_iter(seen), [STABLE, OWN, "cni/gateway/10.1.0.1", "node/east/n1"]);
+}
+
+#[tokio::test]
+async fn a_cooling_address_does_not_show_a_host_whose_it_was() {
+    let (files, signer) = (Authority::new(), Signer::new());
+    let server = server(&files, &signer).await;
+    for line in ["pool update lan --cooldown 1h", "adopt cni/west/secret 10.1.0.7", "release cni/west/secret"] {
+        server.ctl(&format!("{line} --token-file root")).ok();
+    }
+    std::fs::write(server.scratch.path().join("host"), signer.token_of("n1")).unwrap();
+    let whois = |token| {
+        let ran = server.ctl(&format!("whois 10.1.0.7 --token-file {token}"));
+        ran.stdout + &ran.stderr
+    };
+    assert_mentions(whois("root"), &["cooling", "secret"]);
+    assert!(whois("host").contains("cooling") && !whois("host").contains("secret"), "{}", whois("host"));
 }

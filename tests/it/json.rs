@@ -77,6 +77,12 @@ async fn calls_and_streams_speak_connect_and_errors_can_be_read_without_protobuf
             "{error}"
         );
     }
+    let cut = server.scratch.path().join("cut");
+    std::fs::write(&cut, b"\0\0\0\0\x09{").unwrap();
+    let stream = format!("-H Content-Type:application/connect+json --data-binary @{}", cut.display());
+    let watch = format!("--silent --noproxy * {}/cidrd.v1.IpamService/Watch {stream}", server.url());
+    let reply = words("curl", &watch).output().unwrap();
+    assert_mentions(String::from_utf8_lossy(&reply.stdout), &["invalid_argument", "ends inside a message"]);
     let (_, error) = post(&server, "GetPool", r#"--json '{"name": "none"}'"#);
     assert_eq!(
         (&error["code"], &error["details"][0]["debug"]["metadata"]),

@@ -138,11 +138,13 @@ async fn a_reservation_becomes_a_pool_or_stays_as_it_was() {
         "allocate planned --pool top --ipv4-prefix-length 16",
         "allocate in-use --pool top --uid 1",
         "allocate cni/host/block --pool top",
+        "allocate in-cluster/east/a --pool top",
+        "allocate whereabouts/a --pool top",
     ];
     let server = server_after("--pool top=10.0.0.0/8", &setup).await;
     server.ctl("pool create site --from-reservation planned --ipv4-prefix-length 8").fails(2, &["does not fit"]);
     server.ctl("pool create site --from-reservation nobody").fails(3, &["holds nothing"]);
-    for owner in ["in-use", "cni/host/block"] {
+    for owner in ["in-use", "cni/host/block", "in-cluster/east/a", "whereabouts/a"] {
         server.ctl(&format!("pool create site --from-reservation {owner}")).fails(2, &[owner, "program"]);
     }
     assert_eq!(server.held_by("planned").await, "10.0.0.0/16");

@@ -22,7 +22,7 @@ use self::certificate::Issuer;
 use crate::kube::{
     backoff::Backoff,
     cluster::{COMPONENT, Cluster},
-    flags::{KubeFlags, period},
+    flags::KubeFlags,
 };
 
 /// A ConfigMap that was deleted, or an authority that has changed, is put right within this.
@@ -58,7 +58,7 @@ pub struct AdvertiseFlags {
     #[arg(long, value_name = "DIR", requires = "ca_secret")]
     tls_dir: Option<PathBuf>,
     /// How often to make a new one. Each is valid for 90 times as long
-    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = period, requires = "ca_secret")]
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = cidrd::program::period, requires = "ca_secret")]
     renew_every: Duration,
     /// Exit once both are written, as an init container must
     #[arg(long)]

@@ -68,7 +68,7 @@ pub async fn run(
     let is_serving = readiness.add_check();
     let backoff = Backoff::waiting_for(format!("the API server at {}", cluster.url()));
     let kube_system = backoff.retry(async || cluster.id().await).await;
-    let identity = Identity::new(settings.cluster_name, settings.cluster_id, kube_system, settings.space)?;
+    let identity = Identity::new(settings.cluster_name, settings.cluster_id, kube_system, settings.space);
     let (events, position) = (Recorder::default(), watch::Sender::new(0));
     let (mut inputs, watches) = inputs::start(cluster, readiness, &settings.served);
     let mut state = State::new(identity, settings.served);
@@ -188,7 +188,7 @@ impl<'a> Controller<'a> {
                 sweep.set(sleep(sweep_interval));
                 continue;
             }
-            // Operators resume the pools on this word.
+            // Operators resume the pools once "serving claims" is logged, so every claim is recorded first.
             if round.phase == Phase::Serving && round.owed.is_empty() {
                 on_serving.take().into_iter().for_each(|announce| announce());
             }

@@ -29,7 +29,7 @@ pub enum Key {
 
 /// What has happened since the loop last looked.
 #[derive(Default)]
-pub struct News {
+pub struct PendingChanges {
     pub changed: Vec<Key>,
     /// They wait behind the objects on which work has begun.
     pub created: Vec<Key>,
@@ -40,7 +40,7 @@ pub struct News {
 
 pub struct State {
     pub view: View,
-    pub news: News,
+    pub news: PendingChanges,
     /// The AddressPools whose usage may differ from their status.
     pub stale_usage: BTreeSet<String>,
     served: Served,
@@ -238,7 +238,7 @@ impl State {
     }
 }
 
-impl News {
+impl PendingChanges {
     fn store<Spec, Status>(
         &mut self,
         objects: &mut BTreeMap<ClaimId, Custom<Spec, Status>>,

@@ -24,7 +24,7 @@ use crate::kube::{
     backoff::Backoff,
     cidrs::parse_stored,
     cluster::Cluster,
-    flags::{KubeFlags, period},
+    flags::KubeFlags,
     readiness::Readiness,
     watch::{Change, Watch},
 };
@@ -37,7 +37,7 @@ pub struct PublishFlags {
     #[command(flatten)]
     interfaces: InterfaceFlags,
     /// How long a host must be without a prefix before that is published. Addresses can come late at boot
-    #[arg(long, env = "CIDRD_NO_PREFIX_AFTER", default_value = "30s", value_name = "DURATION", value_parser = period)]
+    #[arg(long, env = "CIDRD_NO_PREFIX_AFTER", default_value = "30s", value_name = "DURATION", value_parser = cidrd::program::period)]
     no_prefix_after: Duration,
     /// Serve /livez and /readyz here
     #[arg(long, env = "CIDRD_METRICS_LISTEN", value_name = "ADDR")]

@@ -2,6 +2,7 @@
 
 use std::{num::NonZero, path::PathBuf, time::Duration};
 
+use cidrd::program::period;
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 
 #[derive(Debug, Args)]
@@ -40,24 +41,4 @@ pub struct ElectionFlags {
     /// The Lease's namespace
     #[arg(long, env = "CIDRD_LEADER_ELECT_RESOURCE_NAMESPACE", default_value = "kube-system", value_name = "NAME")]
     pub leader_elect_resource_namespace: String,
-}
-
-/// Checks the value of `--cluster-name`, which becomes part of the names of pools and owners.
-pub fn cluster_name(text: &str) -> anyhow::Result<&str> {
-    let (name, plain) = (text.trim(), |c: char| c.is_ascii_alphanumeric());
-    anyhow::ensure!(
-        name.starts_with(plain) && name.len() <= 128 && name.chars().all(|c| plain(c) || "-_.".contains(c)),
-        "--cluster-name {name:?} must be up to 128 letters, digits, \"-\", \"_\" and \".\""
-    );
-    Ok(name)
-}
-
-/// Parses the value of a flag that is a duration.
-pub fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = cidrd::text::parse_duration(text)?;
-    anyhow::ensure!(
-        (Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&period),
-        "must be from 10ms to 24h"
-    );
-    Ok(period)
 }

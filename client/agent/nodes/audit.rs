@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use cidrd::{Client, Credentials, Filter, Pool, PoolSpec, Revision, wire::listed};
+use cidrd::{Credentials, Filter, Pool, PoolSpec, Revision, wire::listed};
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use kube::ResourceExt;
 
@@ -53,7 +53,7 @@ pub async fn run(flags: AuditFlags, credentials: Credentials) -> ExitCode {
 async fn report(flags: &AuditFlags, credentials: Credentials) -> anyhow::Result<(String, bool)> {
     let settings = Settings::for_audit(&flags.plan)?;
     let cluster = Cluster::connect(&flags.kube).await?;
-    let server = flags.server.clone().map(|server| Client::with_credentials(server, credentials)).transpose()?;
+    let server = flags.server.as_ref().map(|server| cidrd::program::client(server, credentials)).transpose()?;
     let unreadable = || format!("cannot read from the API server at {}", cluster.url());
     let mut state = State::new(settings.clone(), settings.cluster_id.clone().unwrap_or_default());
     // The server is read before the Nodes, as the controller does before it releases anything.

@@ -6,7 +6,7 @@ use cidrd::{Endpoint, program::DEFAULT_SERVER};
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 
 use super::model::flags::PlanFlags;
-use crate::kube::flags::{ElectionFlags, KubeFlags, period};
+use crate::kube::flags::{ElectionFlags, KubeFlags};
 
 #[derive(Debug, Args)]
 pub struct RunFlags {
@@ -14,7 +14,7 @@ pub struct RunFlags {
     #[arg(long, env = "CIDRD_SERVER", default_value = DEFAULT_SERVER, value_name = "URL")]
     pub server: Endpoint,
     /// How often to compare every Node and claim with the server
-    #[arg(long, env = "CIDRD_SWEEP_INTERVAL", default_value = "5m", value_name = "DURATION", value_parser = period)]
+    #[arg(long, env = "CIDRD_SWEEP_INTERVAL", default_value = "5m", value_name = "DURATION", value_parser = cidrd::program::period)]
     pub sweep_interval: Duration,
     /// Serve /metrics, /livez and /readyz here
     #[arg(long, env = "CIDRD_METRICS_LISTEN", value_name = "ADDR")]

@@ -3,6 +3,7 @@
 use cidrd::{
     AdoptRequest, AllocateRequest, Allocation, BlockRequest, Cidr, Labels, PoolSpec, Reason, UpdateAllocationRequest,
     kubernetes::{CLUSTER_ID_LABEL, LEAK_LABEL},
+    limits::AVOIDED,
     wire::listed,
 };
 use kube::core::{Selector, SelectorExt};
@@ -28,8 +29,6 @@ pub const RETAINED_LABEL: &str = "cidrd.io/retained";
 const REBUILT_LABEL: &str = "cidrd.io/rebuilt-as";
 /// As many UIDs as a label has room for.
 pub const UIDS_KEPT: usize = 12;
-/// The server's limit.
-const MOST_AVOIDED: usize = 16_384;
 
 /// Whether it is this cluster's, or waits for whichever claim has its name.
 pub fn is_open_to(view: &View, held: &Allocation) -> bool {
@@ -222,10 +221,10 @@ impl<'a> Claimant<'a> {
             self.check_quota(name, &request)?;
             let ranges = &self.selected_pool(name)?.ranges;
             let in_use = ranges.iter().flat_map(|&range| self.view.unrecorded().overlapping(range));
-            request.avoid.extend(in_use.map(|(block, _)| block).take(MOST_AVOIDED + 1));
+            request.avoid.extend(in_use.map(|(block, _)| block).take(AVOIDED + 1));
         }
-        if request.avoid.len() > MOST_AVOIDED {
-            let problem = format!("over {MOST_AVOIDED} blocks in AddressPool {} have yet to be recorded", self.pool);
+        if request.avoid.len() > AVOIDED {
+            let problem = format!("over {AVOIDED} blocks in AddressPool {} have yet to be recorded", self.pool);
             return Err(Cause::PoolNotReady.because(problem));
         }
         Ok(request)

@@ -60,7 +60,7 @@ pub fn allocation(line: &str) -> Allocation {
 }
 
 pub fn view(pool: &Value, is_paused: bool, held: &[String]) -> View {
-    let mut view = View::new(Identity::new("east", None, "here".into(), "default").unwrap());
+    let mut view = View::new(Identity::new("east", None, "here".into(), "default"));
     view.namespaces.insert("shop".into(), [("team".into(), "shop".into())].into());
     view.set_pool("lan", Some(pool_object(pool)));
     let on_server = if is_paused { server_pool(|spec| spec.paused = true) } else { server_pool(|_| {}) };

@@ -16,7 +16,6 @@ use super::{
     objects::AddressPool,
     usage::{Account, Share, Usage},
 };
-use crate::kube::flags::cluster_name;
 
 #[derive(Debug, Clone)]
 pub struct Identity {
@@ -30,9 +29,9 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn new(name: &str, id: Option<&str>, kube_system: String, space: &str) -> anyhow::Result<Self> {
+    pub fn new(name: &str, id: Option<&str>, kube_system: String, space: &str) -> Self {
         let cluster_id = id.and_then(given).unwrap_or_else(|| kube_system.clone());
-        Ok(Self { cluster_name: cluster_name(name)?.into(), cluster_id, kube_system, space: decode_space(space) })
+        Self { cluster_name: name.into(), cluster_id, kube_system, space: decode_space(space) }
     }
 
     pub fn owner(&self, ClaimId { kind, namespace, name }: &ClaimId) -> String {

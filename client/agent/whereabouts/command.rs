@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use cidrd::{Client, Credentials, DEFAULT_SPACE, Endpoint, Pool, program::DEFAULT_SERVER, wire::listed};
+use cidrd::{Credentials, DEFAULT_SPACE, Endpoint, Pool, program::DEFAULT_SERVER, wire::listed};
 use serde_json::{Map, Value};
 
 use super::{
@@ -46,7 +46,7 @@ pub struct MoveFlags {
     #[arg(long, env = "CIDRD_SERVER", default_value = DEFAULT_SERVER, value_name = "URL")]
     server: Endpoint,
     /// As the agent has it
-    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME")]
+    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME", value_parser = cidrd::program::cluster_name)]
     cluster_name: String,
     /// The space of networks that have no network_name
     #[arg(long, env = "CIDRD_SPACE", default_value = DEFAULT_SPACE, value_name = "NAME")]
@@ -81,9 +81,8 @@ pub async fn run(flags: MoveFlags, credentials: Credentials) -> ExitCode {
 /// Returns whether every chosen network can move.
 async fn plan_and_apply(flags: &MoveFlags, credentials: Credentials) -> Result<bool> {
     let name = &flags.cluster_name;
-    ensure!(!name.is_empty() && !name.contains('/'), "--cluster-name must be a name with no slash");
     let cluster = Cluster::connect(&flags.kube).await?;
-    let server = Client::with_credentials(flags.server.clone(), credentials)?;
+    let server = cidrd::program::client(&flags.server, credentials)?;
     let settings = Settings {
         cluster_name: name.clone(),
         cluster_id: cluster

@@ -24,9 +24,8 @@ pub fn section(title: &str, lines: impl IntoIterator<Item = String>) {
 
 /// Adjacent blocks as one.
 fn spans(blocks: &[Cidr]) -> Vec<Span> {
-    let adjoin = |a: &Cidr, b: &Cidr| a.family() == b.family() && a.last_bits().checked_add(1) == Some(b.first_bits());
     blocks
-        .chunk_by(adjoin)
+        .chunk_by(|a, b| a.is_followed_by(*b))
         .filter_map(|run| Span::new(run.first()?.address(), run.last()?.last_address()).ok())
         .collect()
 }

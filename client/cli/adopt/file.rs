@@ -51,7 +51,7 @@ pub async fn run(session: &Session, sheet: Sheet<'_>, common: &AdoptRequest) -> 
 
 impl Sheet<'_> {
     /// Rows that name no space are in `default_space`.
-    fn read(&self, default_space: &str, report: &mut Report) -> Result<Vec<Entry>, Failure> {
+    pub fn read(&self, default_space: &str, report: &mut Report) -> Result<Vec<Entry>, Failure> {
         let is_header = |header: &Header| header.has("owner") && header.has("cidr");
         let (mut entries, mut spaces) = (Entries::default(), Names::default());
         let read = self.layout.read(self.path, is_header, EXPECTED, |mut record| {

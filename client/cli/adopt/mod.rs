@@ -2,6 +2,8 @@
 
 mod entry;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod held;
 mod ipam;
 mod record;
@@ -44,7 +46,7 @@ pub struct Flags {
     #[arg(value_name = "CIDR", value_parser = Cidr::parse_block, value_delimiter = ',')]
     blocks: Vec<Cidr>,
     /// A CSV, .xlsx or .xls file, or - for stdin. It never frees a block
-    #[arg(short, long, conflicts_with_all = ["owner", "uid", "revision"])]
+    #[arg(short, long, conflicts_with_all = ["owner", "uid", "revision", "epoch"])]
     file: Option<PathBuf>,
     /// The file is this program's export of prefixes, addresses or IP ranges
     #[arg(long, value_name = "PROGRAM", ignore_case = true, requires = "file")]

@@ -8,6 +8,8 @@ mod comparison;
 mod cooling;
 mod declared;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod guards;
 mod mark;
 mod plan;

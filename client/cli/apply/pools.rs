@@ -15,9 +15,6 @@ use super::{
 };
 use crate::failure::Failure;
 
-/// The server's limit.
-const MOST_LABELS: usize = 64;
-
 pub struct Step<'a> {
     pub key: &'a Key,
     pub action: Action<'a>,
@@ -111,7 +108,7 @@ fn update<'a>(comparison: &Comparison, document: &PoolDocument, current: &'a Poo
 
 /// A pool with no room for the label goes without, and so is never pruned.
 fn set_mark(spec: &mut PoolSpec, mark: Option<&str>) {
-    if let Some(mark) = mark.filter(|_| spec.labels.iter().len() < MOST_LABELS) {
+    if let Some(mark) = mark.filter(|_| spec.labels.iter().len() < cidrd::limits::LABELS) {
         spec.labels.insert(mark::LABEL, mark);
     }
 }

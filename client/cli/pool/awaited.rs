@@ -28,11 +28,14 @@ pub async fn check(session: &Session, pool: &PoolSpec) -> Result<(), Failure> {
     if let Some(objection) = moving::objection(pool) {
         return Err(Failure::Refused(objection));
     }
-    let nodes = nodes(session, pool).await?;
+    refuse_if_any(pool, &nodes(session, pool).await?)
+}
+
+pub fn refuse_if_any(pool: &PoolSpec, nodes: &[AwaitedNode]) -> Result<(), Failure> {
     if nodes.is_empty() {
         return Ok(());
     }
-    text(&nodes).trim().lines().for_each(note);
+    text(nodes).trim().lines().for_each(note);
     let problem = format!(
         "pool {} stays paused, since their pods may have addresses that the server does not know of",
         pool.name

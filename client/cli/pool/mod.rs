@@ -61,7 +61,7 @@ pub struct Resume {
     #[arg(long, conflicts_with = "name")]
     all: bool,
     /// With --all: those of every space
-    #[arg(short = 'A', long, requires = "all")]
+    #[arg(short = 'A', long, requires = "all", conflicts_with = "name")]
     pub all_spaces: bool,
     /// Even if some Nodes have not recorded their addresses since a restore. Be sure that they are off.
     /// With a name, also during a move from whereabouts
@@ -153,11 +153,15 @@ async fn resume_all(session: &Session, Resume { all_spaces, force, .. }: Resume)
     // Even with --force, which is given for hosts that are off and says nothing of whereabouts.
     let objections = Vec::from_iter(chosen.iter().filter_map(|pool| moving::objection(&pool.spec)));
     let chosen = Vec::from_iter(chosen.into_iter().filter(|pool| moving::objection(&pool.spec).is_none()));
-    let checks = chosen.iter().filter(|_| !force).map(|pool| awaited::check(session, &pool.spec));
-    stream::iter(checks).buffered(AT_ONCE).try_collect::<()>().await?;
+    let lists = chosen.iter().filter(|_| !force).map(|pool| awaited::nodes(session, &pool.spec));
+    let lists: Vec<_> = stream::iter(lists).buffered(AT_ONCE).try_collect().await?;
+    chosen.iter().zip(lists).try_for_each(|(pool, nodes)| awaited::refuse_if_any(&pool.spec, &nodes))?;
     let resume = |mut pool: Pool| {
         pool.spec.paused = false;
-        session.client.update_pool(UpdatePoolRequest::new(pool.spec, [PoolField::Paused]))
+        let mut request = UpdatePoolRequest::new(pool.spec, [PoolField::Paused]);
+        // With it, this is still the store whose Nodes have reported.
+        request.revision = Some(pool.revision);
+        session.client.update_pool(request)
     };
     let resumed: Vec<_> = stream::iter(chosen).map(resume).buffered(AT_ONCE).map_ok(|it| it.pool).try_collect().await?;
     objections.iter().for_each(note);

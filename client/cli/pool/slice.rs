@@ -59,7 +59,6 @@ fn merged(ranges: Vec<Cidr>) -> Vec<Cidr> {
 /// In address order, with the ranges that adjoin joined.
 fn runs(mut ranges: Vec<Cidr>) -> Vec<Span> {
     ranges.sort();
-    let adjoins = |a: &Cidr, b: &Cidr| a.family() == b.family() && a.last_bits().checked_add(1) == Some(b.first_bits());
     let span = |run: &[Cidr]| Span::new(run.first()?.address(), run.last()?.last_address()).ok();
-    ranges.chunk_by(adjoins).filter_map(span).collect()
+    ranges.chunk_by(|a, b| a.is_followed_by(*b)).filter_map(span).collect()
 }

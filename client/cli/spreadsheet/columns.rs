@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{failure::Failure, input, terminal::note};
 
-/// A column that is just called `description` has always been a label.
+/// Prefixed, since a column named `description` is read as a label.
 pub(super) const DESCRIPTION_HEADER: &str = "cidrd:description";
 /// What follows this in a header is a label's key, letter for letter.
 const LABEL_PREFIX: &str = "label:";

@@ -115,11 +115,7 @@ fn pool_row(spec: &PoolSpec, usage: &Usage) -> [String; POOL_HEADER.len()] {
         Vec::from_iter(items.iter().filter(|item| is_wanted(item)).map(T::to_string)).join(" ")
     }
     let family = usage.family;
-    let state = match (spec.paused, spec.draining) {
-        (true, _) => "paused",
-        (false, true) => "draining",
-        (false, false) => "open",
-    };
+    let state = crate::tables::state(spec);
     [
         spec.space.clone(),
         spec.name.clone(),

@@ -1,6 +1,6 @@
 //! Records on the server the addresses that running pods already have.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use cidrd::AdoptRequest;
 
@@ -48,6 +48,10 @@ impl ClusterWide<'_> {
     /// ended, also if only the runtime's `cached` results show it. At other times the pods controller may have freed it
     /// with good reason, so its namespace must be seen to exist.
     pub async fn record_missing(&self, after_restore: bool, cached: Vec<Attachment>) -> Result<Vec<Error>, Error> {
+        // An ADD that is under way may have its grant from the store that was lost.
+        for record in self.records.all_live().iter().filter(|it| after_restore && it.answer == Some(Answer::Unknown)) {
+            drop(self.records.lock(&record.attachment, self.config.deadline).await?);
+        }
         let by_path = |attachment: Attachment| (attachment.path(), attachment);
         let on_server = BTreeMap::from_iter(self.attachments_on_server().await?.into_iter().map(by_path));
         let granted = |record: Record| match record.answer {
@@ -59,8 +63,7 @@ impl ClusterWide<'_> {
         let mut errors = Vec::new();
         for (path, attachment) in in_use {
             let is_known = on_server.get(&path).is_some_and(|held| held.blocks() == attachment.blocks());
-            let is_running = attachment.netns.as_ref().is_some_and(|netns| Path::new(netns).exists());
-            if is_known || !(is_running || after_restore && !result_cache::has_ended(&attachment)) {
+            if is_known || !(attachment.has_netns() || after_restore && !result_cache::has_ended(&attachment)) {
                 continue;
             }
             if let Err(error) = self.record_unless_deleted(&attachment).await {

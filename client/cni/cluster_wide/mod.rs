@@ -18,7 +18,7 @@ use cidrd::{
 pub use self::releases::{queue_release_in_any_space, send_queued_releases};
 use self::{
     records::{Answer, Record, Records},
-    releases::{BOOT_LABEL, Releases},
+    releases::Releases,
     stable::Stable,
 };
 use crate::{
@@ -26,6 +26,7 @@ use crate::{
     attachment::Attachment,
     check,
     config::Config,
+    decide::{BOOT_LABEL, is_of_earlier_boot},
     error::{Error, warn},
     host::Host,
     ipam::Ipam,
@@ -114,7 +115,7 @@ impl<'a> ClusterWide<'a> {
     /// What is left from an earlier boot does not count, as it is about to be freed.
     async fn held_on_server(&self, attachment: &Attachment) -> Result<Vec<IpAddr>, Error> {
         let held = self.config.impatient_client()?.get_allocation(self.space(), &self.owner(attachment)).await?;
-        let held = held.filter(|held| held.labels.get(BOOT_LABEL).is_none_or(|boot| boot == self.host.boot));
+        let held = held.filter(|held| !is_of_earlier_boot(held, &self.host.boot));
         Ok(held.iter().flat_map(Allocation::cidrs).map(|cidr| cidr.address()).collect())
     }
 

@@ -36,7 +36,7 @@ pub struct Record {
     began: Option<SystemTime>,
     /// `None` in the records of version 0.1.0, as is `ledger`.
     pub answer: Option<Answer>,
-    pub ledger: Option<Ledger>,
+    pub ledger: Option<GrantLocation>,
 }
 
 /// What the server said to the ADD.
@@ -52,7 +52,7 @@ pub enum Answer {
 
 /// Where the grant is kept. It lets a call on another network send the release.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct GrantLocation {
     pub server: Endpoint,
     pub space: String,
 }
@@ -66,7 +66,7 @@ impl Record {
 
     /// For the DEL of an attachment that has no record.
     pub fn placeholder(config: &Config, attachment: &Attachment) -> Self {
-        let ledger = Some(Ledger { server: config.server.clone(), space: config.ipam.space.clone() });
+        let ledger = Some(GrantLocation { server: config.server.clone(), space: config.ipam.space.clone() });
         Self { attachment: attachment.clone(), uid: None, began: None, answer: None, ledger }
     }
 

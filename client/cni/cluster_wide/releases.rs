@@ -13,12 +13,12 @@ use super::{
 use crate::{
     attachment::Attachment,
     config::Config,
+    decide,
     error::{Code, Error},
     files::{self, Survive},
     host::Host,
 };
 
-pub const BOOT_LABEL: &str = "cidrd.io/boot";
 const CONCURRENT_CALLS: usize = 64;
 
 pub struct Releases<'a> {
@@ -56,12 +56,9 @@ impl Releases<'_> {
         if let Some(uid) = &release.uid {
             outcome = self.server.release(ReleaseRequest::new(&owner).space(space).uid(uid)).await?;
         }
-        // With no later incarnation, whatever else the owner holds is dead too: an earlier one, or an operator's record.
-        let leftover = match (&outcome, &release.uid) {
-            _ if is_superseded => None,
-            (ReleaseOutcome::Stale(held), _) => Some(held.clone()),
-            (_, None) => self.server.get_allocation(space, &owner).await?,
-            _ => None,
+        let leftover = match release.uid {
+            None if !is_superseded => self.server.get_allocation(space, &owner).await?,
+            _ => decide::leftover(&outcome, is_superseded).cloned(),
         };
         if let Some(held) = leftover {
             outcome = self.server.release(ReleaseRequest::of(&held)).await?;
@@ -109,7 +106,7 @@ impl Releases<'_> {
         if !done.exists() {
             let filter = Filter::space(&self.config.ipam.space).owner_prefix(self.host.attachment_owner(""));
             let ours = self.server.list_allocations(&filter).await?.items;
-            let dead = ours.iter().filter(|it| it.labels.get(BOOT_LABEL).is_some_and(|boot| boot != self.host.boot));
+            let dead = ours.iter().filter(|it| decide::is_of_earlier_boot(it, &self.host.boot));
             stream::iter(dead)
                 .map(|it| self.server.release(ReleaseRequest::of(it)))
                 .buffer_unordered(CONCURRENT_CALLS)

@@ -12,6 +12,7 @@ use cidrd::{
 use crate::{
     attachment::Attachment,
     config::{Config, node::Node},
+    decide::{Sandbox, Take},
     error::{Code, Error},
     host::Host,
     workload::Workload,
@@ -26,7 +27,9 @@ pub struct Stable<'a> {
 
 impl<'a> Stable<'a> {
     pub fn new(config: &'a Config, host: &'a Host, server: Client, space: &'a str) -> Result<Self, Error> {
-        let node = config.node.as_ref().ok_or_else(|| Error::config("ipam.server", "stable addresses need none"))?;
+        let node = config.node.as_ref().ok_or_else(|| {
+            Error::config("ipam.server", "must be left out, since stable addresses need `cidrd-cni daemon`")
+        })?;
         Ok(Self { host, node, server, space })
     }
 
@@ -39,11 +42,6 @@ impl<'a> Stable<'a> {
         User::on(&held.labels, &self.node.name).filter(|user| user.host == self.host.id)
     }
 
-    fn is_used_by(&self, held: &Allocation, attachment: &Attachment) -> bool {
-        self.local_user(held)
-            .is_some_and(|it| it.container == attachment.container && it.interface == attachment.interface)
-    }
-
     /// The name has no interface, so that an operator can reserve it, unless the pod is on the network twice.
     pub async fn owner(&self, attachment: &Attachment, workload: &Workload) -> Result<String, Error> {
         let ((kind, name), cluster) = (workload.identity(), &self.node.cluster);
@@ -54,23 +52,28 @@ impl<'a> Stable<'a> {
         Ok(if is_further { format!("{first}/{}", attachment.interface) } else { first })
     }
 
-    fn with_user(&self, mut labels: Labels, attachment: &Attachment, workload: &Workload) -> Labels {
+    /// A DEL knows no workload, and needs none.
+    fn sandbox(&self, attachment: &Attachment, workload: Option<&Workload>) -> Sandbox<'_> {
+        let (pod, pod_uid) = workload.map(|it| (it.pod.clone(), it.pod_uid.clone())).unwrap_or_default();
         let user = User {
-            pod: workload.pod.clone(),
-            pod_uid: workload.pod_uid.clone(),
+            pod,
+            pod_uid,
             host: self.host.id.clone(),
             boot: self.host.boot.clone(),
             container: attachment.container.clone(),
             interface: attachment.interface.clone(),
             netns: attachment.netns.clone().unwrap_or_default(),
         };
-        labels.insert(User::key(&self.node.name), user.to_string());
-        labels
+        Sandbox {
+            node: &self.node.name,
+            user,
+            is_migration_target: workload.is_some_and(Workload::is_migration_target),
+        }
     }
 
     fn first_labels(&self, attachment: &Attachment, workload: &Workload) -> Labels {
         let labels = [(CLUSTER_ID_LABEL, &*self.node.cluster_id), (WORKLOAD_LABEL, workload.controller_name())];
-        self.with_user(Labels::from_iter(labels), attachment, workload)
+        self.sandbox(attachment, Some(workload)).added_to(Labels::from_iter(labels))
     }
 
     /// `None` if the allocation has changed since it was read.
@@ -101,34 +104,16 @@ impl<'a> Stable<'a> {
                 }
                 continue;
             };
-            if self.is_used_by(&held, attachment) && self.local_user(&held).is_some_and(|it| it.boot == self.host.boot)
-            {
-                return Ok(held);
-            }
-            self.check_is_vacant(&held, workload)?;
+            let labels = match self.sandbox(attachment, Some(workload)).take(&held) {
+                Take::Done => return Ok(held),
+                Take::Wait { node, user } => return Err(still_in_use(&held, &node, user)),
+                Take::Relabel(labels) => labels,
+            };
             self.check_is_usable(&held, attachment, request.pool.as_deref().unwrap_or_default()).await?;
-            if let Some(taken) = self.relabel(&held, self.with_user(held.labels.clone(), attachment, workload)).await? {
+            if let Some(taken) = self.relabel(&held, labels).await? {
                 return Ok(taken);
             }
         }
-    }
-
-    fn check_is_vacant(&self, held: &Allocation, workload: &Workload) -> Result<(), Error> {
-        // A kubelet stops a pod's sandbox before it starts the next.
-        let has_ended = |node: &str, user: &User| {
-            let is_of_earlier_boot = user.host == self.host.id && user.boot != self.host.boot;
-            node == self.node.name && (is_of_earlier_boot || user.pod_uid == workload.pod_uid)
-        };
-        let is_other = |(node, user): &(&str, Option<User>)| !user.as_ref().is_some_and(|user| has_ended(node, user));
-        let mut others = Vec::from_iter(User::all(&held.labels).filter(is_other));
-        if workload.is_migration_target() && matches!(others[..], [(node, _)] if node != self.node.name) {
-            others.clear();
-        }
-        let Some((node, user)) = others.first() else { return Ok(()) };
-        let (addresses, pod) = (listed(held.cidrs()), user.as_ref().map_or("a pod", |user| &user.pod));
-        let problem = format!("{addresses} of {:?} is still in use by {pod} on Node {node}", held.owner);
-        let next = "it is passed on when that sandbox stops, or some time after that pod or Node is deleted";
-        Err(Error::new(Code::TryAgainLater, format!("{problem}; {next}")))
     }
 
     async fn check_is_usable(&self, held: &Allocation, attachment: &Attachment, pool: &str) -> Result<(), Error> {
@@ -165,7 +150,8 @@ impl<'a> Stable<'a> {
 
     /// Returns whether the attachment was the user. A later sandbox's label is never removed.
     pub async fn leave(&self, owner: &str, attachment: &Attachment) -> Result<bool, Error> {
-        while let Some(held) = self.held(owner).await?.filter(|held| self.is_used_by(held, attachment)) {
+        let sandbox = self.sandbox(attachment, None);
+        while let Some(held) = self.held(owner).await?.filter(|held| sandbox.is_user_of(held)) {
             if self.remove_user(&held).await? {
                 return Ok(true);
             }
@@ -192,7 +178,8 @@ impl<'a> Stable<'a> {
             let message = format!("pod {} has {has}, but {owner:?} holds {held}; release that owner", workload.pod);
             return Err(Error::new(Code::AddressUnavailable, message));
         }
-        let relabelled = self.relabel(&held, self.with_user(held.labels.clone(), attachment, workload)).await?;
+        let labels = self.sandbox(attachment, Some(workload)).added_to(held.labels.clone());
+        let relabelled = self.relabel(&held, labels).await?;
         relabelled.map(drop).ok_or_else(|| Error::new(Code::TryAgainLater, format!("{owner:?} has changed meanwhile")))
     }
 
@@ -206,4 +193,11 @@ impl<'a> Stable<'a> {
         );
         Ok(listed.into_iter().filter_map(|held| self.local_user(&held).map(|user| (held, user))).collect())
     }
+}
+
+fn still_in_use(held: &Allocation, node: &str, user: Option<User>) -> Error {
+    let (addresses, pod) = (listed(held.cidrs()), user.as_ref().map_or("a pod", |user| &user.pod));
+    let problem = format!("{addresses} of {:?} is still in use by {pod} on Node {node}", held.owner);
+    let next = "it is passed on when that sandbox stops, or some time after that pod or Node is deleted";
+    Error::new(Code::TryAgainLater, format!("{problem}; {next}"))
 }

@@ -32,9 +32,9 @@ pub fn server(data_dir: &Path) -> Result<Endpoint, Error> {
     format!("unix:{}", server_socket(data_dir).display()).parse().map_err(|error| Error::config("ipam.dataDir", error))
 }
 
-/// The daemon says on this socket which workload a pod belongs to.
-pub fn pods_socket(data_dir: &Path) -> PathBuf {
-    folder(data_dir).join("pods.sock")
+/// The daemon says on this socket what the API server has for a pod or the Node.
+pub fn api_socket(data_dir: &Path) -> PathBuf {
+    folder(data_dir).join("api.sock")
 }
 
 impl Node {

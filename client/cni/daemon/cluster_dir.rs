@@ -8,6 +8,8 @@ use cidrd::{Endpoint, pem::read_text};
 
 use crate::files;
 
+const API_SERVER: &str = "api-server";
+
 #[derive(PartialEq)]
 pub struct ClusterDir {
     pub id: String,
@@ -30,7 +32,11 @@ impl ClusterDir {
         })
     }
 
+    pub fn has_api_server(folder: &Path) -> bool {
+        folder.join(API_SERVER).exists()
+    }
+
     pub fn api_server(folder: &Path) -> anyhow::Result<String> {
-        Ok(read_text("API server", &folder.join("api-server"))?)
+        Ok(read_text("API server", &folder.join(API_SERVER))?)
     }
 }

@@ -1,11 +1,11 @@
 //! `cidrd-cni daemon`: what a host must do between the runtime's calls.
 //!
 //! - `relay` passes the plugin's calls to the server, with the Node's token and on one connection that stays open.
-//! - `pods` tells the plugin which workload a pod belongs to.
+//! - `objects` reads pods and the Node from the API server, for the plugin.
 //! - `sweep` frees what the runtime no longer has, and records what the server lacks.
 
 mod cluster_dir;
-mod pods;
+mod objects;
 mod relay;
 mod sweep;
 
@@ -18,7 +18,7 @@ use std::{
 use anyhow::{Context, ensure};
 use cidrd::{
     Client,
-    program::{LogFlags, stop_signal},
+    program::{LogFlags, period, stop_signal},
     wire::given,
 };
 use tokio::{
@@ -28,7 +28,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{cluster_dir::ClusterDir, pods::Pods, relay::Relay, sweep::Sweeper};
+use self::{cluster_dir::ClusterDir, objects::Objects, relay::Relay, sweep::Sweeper};
 use crate::{
     config::{
         default_data_dir,
@@ -40,7 +40,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Flags {
     /// As the agent has it
-    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME")]
+    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME", value_parser = cidrd::program::cluster_name)]
     cluster_name: String,
     /// The Node that this host is
     #[arg(long, env = "CIDRD_NODE_NAME", value_name = "NAME")]
@@ -57,7 +57,7 @@ pub struct Flags {
     /// The name that the server's certificate must have, in place of its host
     #[arg(long, env = "CIDRD_SERVER_NAME", value_name = "NAME")]
     server_name: Option<String>,
-    /// Has the token and ca.crt for the API server, from which pods are read
+    /// Has the token and ca.crt for the API server, from which pods and the Node are read
     #[arg(long, default_value = "/var/run/secrets/kubernetes.io/serviceaccount", value_name = "DIR")]
     service_account_dir: PathBuf,
     /// The plugin's dataDir
@@ -76,12 +76,6 @@ pub struct Flags {
     pub log: LogFlags,
 }
 
-fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = cidrd::text::parse_duration(text)?;
-    ensure!((Duration::from_millis(10)..=Duration::from_hours(24)).contains(&period), "must be from 10ms to 24h");
-    Ok(period)
-}
-
 pub async fn run(flags: Flags) -> anyhow::Result<()> {
     ensure!(flags.data_dir.is_absolute(), "--data-dir must be an absolute path");
     let stop = stop_signal()?;
@@ -94,8 +88,8 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
 
 /// Follows the ConfigMap, and makes the plugin's files again if `dataDir` is wiped.
 async fn serve_plugin(flags: &Flags) -> anyhow::Result<()> {
-    let (relay, pods) = (Arc::new(Relay::default()), Arc::new(Pods::new(flags)));
-    let sockets = [node::server_socket(&flags.data_dir), node::pods_socket(&flags.data_dir)];
+    let (relay, objects) = (Arc::new(Relay::default()), Arc::new(Objects::new(flags)));
+    let sockets = [node::server_socket(&flags.data_dir), node::api_socket(&flags.data_dir)];
     let (mut known, mut listeners) = (None, JoinSet::new());
     loop {
         let cluster = ClusterDir::read(&flags.cluster_dir)?;
@@ -108,9 +102,9 @@ async fn serve_plugin(flags: &Flags) -> anyhow::Result<()> {
         }
         if listeners.is_empty() || !sockets.iter().all(|socket| socket.exists()) {
             listeners.shutdown().await;
-            let (relay, pods) = (relay.clone(), pods.clone());
+            let (relay, objects) = (relay.clone(), objects.clone());
             listeners.spawn(accept(bind(&sockets[0])?, move |socket| relay.clone().serve(socket)));
-            listeners.spawn(accept(bind(&sockets[1])?, move |socket| pods.clone().serve(socket)));
+            listeners.spawn(accept(bind(&sockets[1])?, move |socket| objects.clone().serve(socket)));
         }
         sleep(flags.interval.min(Duration::from_secs(1))).await;
     }

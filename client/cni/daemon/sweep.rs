@@ -59,10 +59,11 @@ impl Sweeper {
             let sweep = async {
                 let host = recorded.clone().map(|(host, is_this_boot)| (host.serving(&config), is_this_boot));
                 if let Some((host, _)) = host.as_ref().filter(|_| is_new_epoch) {
-                    // A host gives up a block that another owner has, which harms nobody if it has no pod in it.
+                    // A host gives up a block that another owner has, or that its Node no longer has. That harms
+                    // nobody if it has no pod in it.
                     let is_harmless = |error: &Error| {
                         config.ipam.mode == Mode::NodeBlock
-                            && error.code == Code::AddressUnavailable
+                            && (error.code == Code::AddressUnavailable || config.ipam.block_owner.is_some())
                             && running.is_empty()
                     };
                     shared = record_shared(&config, host).await.err().filter(|error| !is_harmless(error));
@@ -168,7 +169,8 @@ async fn record_shared(config: &Config, host: &Host) -> Result<(), Error> {
         match config.client()?.get_pool(&config.ipam.space, &config.ipam.pool).await {
             Ok(Some(_)) => {}
             Err(error) if error.reason() != Reason::PermissionDenied => return Err(error.into()),
-            // The network was retired, with its pool.
+            // The pool was retired, or is yet to be made again. An outage must not find the host with its old block.
+            _ if config.ipam.mode == Mode::NodeBlock => return NodeBlock::new(config, host)?.drop_lost_blocks().await,
             _ => return Ok(()),
         }
     }

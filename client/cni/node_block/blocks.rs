@@ -8,20 +8,24 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cidrd::{AdoptRequest, AllocateRequest, Allocation, BlockRequest, Cidr, Reason, ReleaseRequest, wire::listed};
+use cidrd::{
+    AdoptRequest, AllocateRequest, Allocation, Block, BlockRequest, Cidr, Reason, ReleaseRequest, wire::listed,
+};
 
 use crate::{
     config::{Config, ranges::has_room},
+    decide::{blocks_to_keep, holds_all},
     error::{Code, Error, warn},
     files::{self, Survive, digest},
     host::Host,
+    result_cache,
 };
 
 pub struct Blocks<'a> {
-    config: &'a Config,
-    host: &'a Host,
+    pub config: &'a Config,
+    pub host: &'a Host,
     pub owner: String,
-    known: PathBuf,
+    pub known: PathBuf,
     lost: PathBuf,
 }
 
@@ -41,12 +45,23 @@ impl<'a> Blocks<'a> {
         Ok(files::read(&self.lost)?.unwrap_or_default())
     }
 
+    /// The lost blocks or, if `dataDir` was wiped, the subnets of the pods that run.
+    fn to_regain(&self) -> Result<Vec<Cidr>, Error> {
+        let (lost, network) = (self.lost()?, &self.config.network);
+        if !lost.is_empty() || self.config.ipam.block_owner.is_some() {
+            return Ok(lost);
+        }
+        let mut results = result_cache::read_all(network)?.into_iter();
+        let newest = results.find(|result| result.attachment.network == *network && result.attachment.has_netns());
+        Ok(newest.map(|result| result.subnets).unwrap_or_default())
+    }
+
     /// One call at a time asks for blocks and writes them down, so that an older answer never replaces a newer one.
-    async fn lock(&self) -> Result<File, Error> {
+    pub async fn lock(&self) -> Result<File, Error> {
         files::lock(&self.known.with_extension("lock"), self.config.deadline).await
     }
 
-    async fn held_on_server(&self) -> Result<Option<Allocation>, Error> {
+    pub async fn held_on_server(&self) -> Result<Option<Allocation>, Error> {
         Ok(self.config.client()?.get_allocation(&self.config.ipam.space, &self.owner).await?)
     }
 
@@ -63,32 +78,22 @@ impl<'a> Blocks<'a> {
         }
     }
 
-    /// A Node's blocks go to others when it is deleted, as it may have been while the host was off. The daemon starts
-    /// after the first pods do, so its silence must not pass for an outage.
-    async fn confirm_once_a_boot(&self) -> Result<(), Error> {
-        let path = self.known.with_extension("confirmed");
-        if self.config.node.is_none() || files::read::<String>(&path).ok().flatten().as_ref() == Some(&self.host.boot) {
-            return Ok(());
-        }
+    /// Like [`Self::confirm`], but it fails while the server is away. Returns what the owner holds.
+    pub async fn drop_lost(&self) -> Result<Option<Allocation>, Error> {
         let (known, held) = (self.known()?, self.held_on_server().await?);
         if !known.is_empty() {
             self.update(known, held.as_ref()).await?;
         }
-        let _lock = self.lock().await?;
-        files::write(&path, &self.host.boot, Survive::Kill)
+        Ok(held)
     }
 
     /// Brings the known blocks in line with what the server says that the owner holds.
     async fn update(&self, known: Vec<Cidr>, held: Option<&Allocation>) -> Result<Vec<Cidr>, Error> {
-        let mut current = Vec::new();
         if let Some(held) = held.filter(|held| holds_all(held, &known)) {
             self.warn_of_other_pool(held);
-            if let Err(conflict) = self.refuse_conflicts(held, |block| Ok(known.contains(&block))) {
-                warn(conflict);
-                return Ok(known);
-            }
-            current.extend(held.cidrs());
+            self.refuse_conflicts(held, |block| Ok(known.contains(&block))).unwrap_or_else(warn);
         }
+        let current = blocks_to_keep(&known, held);
         if current == known {
             return Ok(known);
         }
@@ -104,7 +109,6 @@ impl<'a> Blocks<'a> {
 
     /// The blocks to serve from. `has_pods` says whether running pods have addresses in a block.
     pub async fn get(&self, has_pods: impl Fn(Cidr) -> Result<bool, Error>) -> Result<Vec<Cidr>, Error> {
-        self.confirm_once_a_boot().await?;
         let confirmed = self.confirm().await?;
         if !confirmed.is_empty() {
             return Ok(confirmed);
@@ -121,21 +125,27 @@ impl<'a> Blocks<'a> {
         self.warn_of_other_pool(&allocation);
         let lost = self.lost()?;
         self.refuse_conflicts(&allocation, |block| Ok(!lost.contains(&block) && has_pods(block)?))?;
+        for block in allocation.blocks.iter().filter(|_| self.config.ipam.block_owner.is_some()) {
+            if !lost.contains(&block.cidr) && !has_pods(block.cidr)? {
+                self.refuse_if_paused(block).await?;
+            }
+        }
         self.start_using(&allocation)
     }
 
     /// Makes sure that the server has the blocks that the host last served from, even if no pod runs. Returns them.
     pub async fn adopt(&self) -> Result<Vec<Cidr>, Error> {
-        let known = self.known()?;
-        if known.is_empty() && self.lost()?.is_empty() {
-            return Ok(known);
+        // An ADD that is under way may have a block from the store that was lost.
+        drop(self.lock().await?);
+        if self.known()?.is_empty() && self.to_regain()?.is_empty() {
+            return Ok(Vec::new());
         }
-        let held = self.held_on_server().await?;
-        if !known.is_empty() {
-            self.update(known, held.as_ref()).await?;
-        }
+        let held = self.drop_lost().await?;
         let _lock = self.lock().await?;
-        let last = Some(self.known()?).filter(|known| !known.is_empty()).map_or_else(|| self.lost(), Ok)?;
+        let last = Some(self.known()?).filter(|known| !known.is_empty()).map_or_else(|| self.to_regain(), Ok)?;
+        if last.is_empty() {
+            return Ok(last);
+        }
         let allocation = match held {
             Some(held) if holds_all(&held, &last) => held,
             Some(held) => {
@@ -171,6 +181,17 @@ impl<'a> Blocks<'a> {
                 let problem = format!("{block} of {:?} is in conflict with another owner's block", self.owner);
                 return Err(Error::new(Code::TryAgainLater, format!("{problem}; see cidrctl whois {block}")));
             }
+        }
+        Ok(())
+    }
+
+    /// A restored record can show a block that has gone to another host since, so this one does not start to use it.
+    pub async fn refuse_if_paused(&self, block: &Block) -> Result<(), Error> {
+        // The daemon's credential does not cover the pool of its Node's block. It reads the Node instead.
+        let Some(name) = block.pool.as_ref().filter(|&name| name != cidrd::OUT_OF_SCOPE) else { return Ok(()) };
+        if self.config.client()?.get_pool(&self.config.ipam.space, name).await?.is_some_and(|pool| pool.spec.paused) {
+            let problem = format!("{:?} holds {}, but pool {name:?} is paused", self.owner, block.cidr);
+            return Err(Error::new(Code::TryAgainLater, problem));
         }
         Ok(())
     }
@@ -217,7 +238,7 @@ impl<'a> Blocks<'a> {
 
     /// Pods may still use blocks that the server has forgotten, as it does in a restore. Takes them back if they are free.
     async fn regain(&self) -> Result<Option<Allocation>, Error> {
-        let lost = self.lost()?;
+        let lost = self.to_regain()?;
         if lost.is_empty() || self.config.ranges.resolve(&lost).is_err() {
             return Ok(None);
         }
@@ -250,8 +271,4 @@ impl<'a> Blocks<'a> {
         self.config.client()?.release(ReleaseRequest::of(&adopted.allocation)).await?;
         Err(taken(&other.owner))
     }
-}
-
-fn holds_all(allocation: &Allocation, blocks: &[Cidr]) -> bool {
-    blocks.iter().all(|&block| allocation.cidrs().any(|held| held == block))
 }

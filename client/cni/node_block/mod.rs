@@ -2,6 +2,7 @@
 
 mod blocks;
 mod leases;
+mod node;
 
 use std::{net::IpAddr, path::PathBuf};
 
@@ -14,6 +15,7 @@ use self::{
 };
 use crate::{
     address::Address,
+    api_server,
     attachment::Attachment,
     check,
     config::Config,
@@ -40,6 +42,10 @@ impl<'a> NodeBlock<'a> {
 
     pub async fn adopt_blocks(&self) -> Result<Vec<Cidr>, Error> {
         self.blocks.adopt().await
+    }
+
+    pub async fn drop_lost_blocks(&self) -> Result<(), Error> {
+        self.blocks.drop_lost().await.map(drop)
     }
 
     async fn leases(&self) -> Result<Leases, Error> {
@@ -130,7 +136,9 @@ pub async fn free_in_any_space(host: &Host, attachment: &Attachment, deadline: I
 
 impl Ipam for NodeBlock<'_> {
     async fn add(&self, attachment: &Attachment) -> Result<Vec<Address>, Error> {
-        let blocks = self.blocks(&[]).await?;
+        let (node, blocks) = tokio::join!(api_server::read_node(self.config, attachment), self.blocks(&[]));
+        let blocks = blocks?;
+        self.blocks.check_against(node?, &blocks).await?;
         let sets = self.config.ranges.resolve(&blocks)?;
         let leases = self.leases().await?;
         self.rebuild_once(&leases, &blocks)?;

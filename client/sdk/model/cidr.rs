@@ -118,6 +118,12 @@ impl Cidr {
         self.contains(other) || other.contains(self)
     }
 
+    /// Whether `next` starts right after it.
+    #[doc(hidden)]
+    pub fn is_followed_by(self, next: Self) -> bool {
+        self.family() == next.family() && self.last_bits().checked_add(1) == Some(next.first_bits())
+    }
+
     #[doc(hidden)]
     pub fn from_bits(family: Family, bits: u128, prefix_length: u8) -> Self {
         Self(IpNet::new_assert(family.address(bits), prefix_length.min(family.width())).trunc())

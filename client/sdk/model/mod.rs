@@ -11,6 +11,8 @@ pub mod forecast;
 #[allow(missing_docs)]
 pub mod kubernetes;
 pub mod labels;
+#[allow(missing_docs)]
+pub mod limits;
 pub mod pool;
 pub mod query;
 pub mod revision;

@@ -1,13 +1,15 @@
-//! What this package's programs have in common: logs, signals and exits.
+//! What this package's programs have in common: flags, logs, signals and exits.
 
 use std::{
     io::{self, IsTerminal},
     process::ExitCode,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
+
+use crate::{Client, Credentials, CredentialsError, Endpoint};
 
 pub const DEFAULT_SERVER: &str = "http://127.0.0.1:7431";
 
@@ -55,9 +57,30 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// For a time from which something holds. Shown in whole seconds, it must not be shown as earlier than it is.
-pub fn rounded_up(time: SystemTime) -> SystemTime {
-    time + Duration::from_nanos(999_999_999)
+/// Checks the value of `--cluster-name`, which becomes part of the names of pools and owners.
+pub fn cluster_name(text: &str) -> anyhow::Result<String> {
+    let (name, plain) = (text.trim(), |c: char| c.is_ascii_alphanumeric());
+    anyhow::ensure!(
+        name.starts_with(plain) && name.len() <= 128 && name.chars().all(|c| plain(c) || "-_.".contains(c)),
+        "must be up to 128 letters, digits, \"-\", \"_\" and \".\""
+    );
+    Ok(name.into())
+}
+
+/// Parses the value of a flag that is a duration.
+pub fn period(text: &str) -> anyhow::Result<Duration> {
+    let period = super::text::parse_duration(text)?;
+    anyhow::ensure!(
+        (Duration::from_millis(10)..=Duration::from_hours(24)).contains(&period),
+        "must be from 10ms to 24h"
+    );
+    Ok(period)
+}
+
+/// A client for the server that the flags name.
+pub fn client(server: &Endpoint, credentials: Credentials) -> Result<Client, CredentialsError> {
+    credentials.warning(server).iter().for_each(|warning| tracing::warn!("{warning}"));
+    Client::with_credentials(server.clone(), credentials)
 }
 
 /// Logs why a daemon could not go on.

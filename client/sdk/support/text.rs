@@ -8,6 +8,11 @@ use std::{
 use super::pool_document::setting;
 use crate::{Allocation, Change, Count, Event, EventKind, PoolSpec, wire::string};
 
+/// For a time from which something holds. Shown in whole seconds, it must not be shown as earlier than it is.
+pub fn rounded_up(time: SystemTime) -> SystemTime {
+    time + Duration::from_nanos(999_999_999)
+}
+
 /// Control characters, and those that reorder the text around them.
 pub fn is_dangerous(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

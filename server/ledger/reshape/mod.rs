@@ -23,8 +23,8 @@ use cidrd::{
 use self::draft::Draft;
 use super::{Call, Cursor, Facts, Ledger, Refusal, choose, free_space::Wanted, limits, pool_rules, space::Space};
 
-/// How the owners of Nodes and of the CNI plugin start. Not all of them have a uid.
-const PROGRAMS: [&str; 4] = ["node/", "cni/", "cni-block/", "cni-stable/"];
+/// How the owners of Nodes, of the CNI plugin and of what was taken over from other allocators start. Not all have a uid.
+const PROGRAMS: [&str; 6] = ["node/", "cni/", "cni-block/", "cni-stable/", "in-cluster/", "whereabouts/"];
 
 impl Ledger {
     /// With a reservation, run it in a transaction, which undoes the release if the pool is refused.

@@ -84,7 +84,7 @@ impl Draft<'_> {
             let Some(&range) = spec.ranges.iter().find(|range| range.contains(window)) else { continue };
             for (other_range, other) in self.overlapping(window).filter(|(_, other)| !ancestors.contains(&&other.name))
             {
-                // It meets this range in its own check.
+                // That pool is new or moved, so its own check finds this overlap.
                 if !other_range.contains(range) && self.is_placed_anew(other) {
                     continue;
                 }

@@ -11,12 +11,9 @@ use std::{
 use cidrd::{Allocation, Block, Cidr, Family, Pool};
 
 use super::{Pools, Space};
-use crate::{
-    ledger::{
-        CoolingBlock, Cursor, Write, cooling::CoolingEntry, packed::Owner, pool_rules::ranges_of,
-        pool_state::PoolState, walk,
-    },
-    planted::Bug,
+use crate::ledger::{
+    CoolingBlock, Cursor, Write, cooling::CoolingEntry, packed::Owner, pool_rules::ranges_of, pool_state::PoolState,
+    walk,
 };
 
 /// One fact as it was before a change.
@@ -217,7 +214,7 @@ impl Space {
         };
         if let Some(before) = &before {
             before.cidrs().for_each(|cidr| self.held.remove(cidr, owner.clone()));
-            if let Some(expiry) = before.expiry.filter(|_| !Bug::StaleExpiry.is_planted()) {
+            if let Some(expiry) = before.expiry {
                 self.expiries.remove(&(expiry.time, owner.clone()));
             }
             self.count(before, -1);

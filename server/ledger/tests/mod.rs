@@ -21,7 +21,6 @@ use self::{
     model::{Details, Model},
 };
 use super::*;
-use crate::store::{LedgerStore, MemoryStore};
 
 const RETENTION: Retention = Retention { events: 25, age: Duration::MAX, bytes: usize::MAX };
 
@@ -119,6 +118,9 @@ fn expire(trial: &mut Trial, ledger: &mut Ledger) {
 
 #[test]
 fn the_ledger_agrees_with_a_naive_model_through_restarts() {
+    // Only here, since the simulation builds the ledger without a store.
+    use crate::store::{LedgerStore, MemoryStore};
+
     let (mut trial, mut changes) = (Trial::new(), BTreeSet::new());
     for seed in 0..std::env::var("CIDRD_MODEL_SEEDS").map_or(60, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");

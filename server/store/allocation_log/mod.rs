@@ -52,7 +52,7 @@ struct Weight {
     /// Of the records that count.
     live: usize,
     /// Of what the compaction under way will delete.
-    doomed: usize,
+    to_delete: usize,
     /// Of the changes since the last step.
     recent: usize,
 }
@@ -92,7 +92,7 @@ impl AllocationLog {
         }
         self.note_key(key);
         if self.first_kept().is_some_and(|first_kept| *key < *first_kept) {
-            self.weight.doomed = self.weight.stored;
+            self.weight.to_delete = self.weight.stored;
         }
         Ok(())
     }
@@ -178,7 +178,7 @@ impl AllocationLog {
 
     fn step(&mut self, ledger: &Ledger) -> Vec<Op> {
         let compaction = self.compaction.clone().unwrap_or_else(|| {
-            self.weight.doomed = self.weight.stored;
+            self.weight.to_delete = self.weight.stored;
             Compaction { first_kept: self.next_page(), ..Compaction::default() }
         });
         self.compaction = Some(compaction.clone());
@@ -214,7 +214,7 @@ impl AllocationLog {
             return Op::DeleteRange(start..self.stretches.front().cloned().unwrap_or(first_kept));
         }
         self.next_page = Some(self.next_page());
-        (self.compaction, self.weight.stored) = (None, self.weight.stored - std::mem::take(&mut self.weight.doomed));
+        (self.compaction, self.weight.stored) = (None, self.weight.stored - std::mem::take(&mut self.weight.to_delete));
         Op::Delete(self.generation.compaction())
     }
 

@@ -18,7 +18,6 @@ use tokio::runtime::Handle;
 pub use self::client::{Etcd, EtcdError, Login};
 use self::messages::{Compare, RangeResponse, RequestOp, TxnRequest};
 use super::{Capacity, Entries, Key, OnDurable, Op, Reader, Store, StoreError, Visit};
-use crate::planted::Bug;
 
 /// etcd's defaults, less room for the fence and for framing.
 const CAPACITY: Capacity = Capacity { ops: 128 - 1, bytes: (1536 - 48) << 10 };
@@ -88,7 +87,7 @@ impl EtcdStore {
             Compare::created_at(self.keys.leader(), self.term),
             Compare::has_version(self.keys.last_commit(), self.commits),
         ];
-        TxnRequest { compare: if Bug::MissingFence.is_planted() { Vec::new() } else { compare }, success }
+        TxnRequest { compare, success }
     }
 
     fn read_fenced(&self, read: RequestOp) -> Result<RangeResponse, EtcdError> {
@@ -175,9 +174,7 @@ impl Store for EtcdStore {
 
     fn confirm(&mut self) -> Result<(), StoreError> {
         self.finish_commits()?;
-        if !Bug::StaleRead.is_planted() {
-            self.read_fenced(RequestOp::read(self.keys.last_commit(), Key::new(), 0))?;
-        }
+        self.read_fenced(RequestOp::read(self.keys.last_commit(), Key::new(), 0))?;
         Ok(())
     }
 }

@@ -184,7 +184,7 @@ impl Values {
         self.seen = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().to_string();
     }
 
-    /// Puts what the server chose in a trial in place of the wish for it.
+    /// Replaces a requested size with the blocks that the dry run chose.
     pub fn pin(&mut self, kind: Kind, outcome: &Outcome) {
         match outcome {
             Outcome::Allocate(held) if kind == Kind::Reserve => self.block = listed(held.cidrs()),

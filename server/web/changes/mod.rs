@@ -29,7 +29,7 @@ use self::{
 use super::{
     links::Links,
     page::{Frame, View, render},
-    rows::{EventRow, adjoin, block, manager_of, manager_of_pool, minute},
+    rows::{EventRow, block, manager_of, manager_of_pool, minute},
     visit::{Visit, decoded},
 };
 use crate::service::Error;
@@ -298,7 +298,7 @@ impl Change {
         let grants_addresses = matches!(&self.subject, Subject::Pool(pool) if pool.spec.kind == PoolKind::Addresses);
         let span = |run: &[Cidr]| Span::new(run.first()?.address(), run.last()?.last_address()).ok();
         Ok(match grants_addresses {
-            true => blocks.chunk_by(|&a, &b| adjoin(a, b)).filter_map(span).map(|it| it.to_string()).collect(),
+            true => blocks.chunk_by(|&a, &b| a.is_followed_by(b)).filter_map(span).map(|it| it.to_string()).collect(),
             false => blocks.into_iter().map(block).collect(),
         })
     }

@@ -52,7 +52,8 @@ pub async fn allocations(
 }
 
 fn rows(allocations: &[Allocation], pool: &str, within: Option<Cidr>) -> anyhow::Result<Vec<u8>> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
+    // Unquoted, a cell could hide a formula from a spreadsheet that splits at semicolons.
+    let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
     let optional = |text: &str| if text.is_empty() { String::new() } else { cell::write(text) };
     for held in allocations {
         let labels = text::joined(held.labels.iter().map(|(key, value)| format!("{key}={value}")));

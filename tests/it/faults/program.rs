@@ -16,7 +16,7 @@ pub struct Program {
 impl Program {
     pub fn sound() -> Self {
         Self {
-            path: env::var("CIDRD_FAULT_SERVER").unwrap_or(CIDRD.into()),
+            path: env::var("CIDRD_FAULT_PROGRAMS").map_or(CIDRD.into(), |folder| folder + "/cidrd"),
             bug: "",
             folder: tempfile::tempdir().unwrap(),
         }
@@ -24,7 +24,7 @@ impl Program {
 
     pub fn with_bug(bug: &'static str) -> Self {
         Self {
-            path: env::var("CIDRD_PLANTED_SERVER").expect("tests/run builds a server with planted bugs"),
+            path: env::var("CIDRD_PLANTED_PROGRAMS").expect("tests/run builds programs with planted bugs") + "/cidrd",
             bug,
             ..Self::sound()
         }

@@ -53,7 +53,7 @@ impl Host {
     }
 
     pub async fn wait_for_daemon(&self) {
-        let socket = self.network.data_dir().join("node/pods.sock");
+        let socket = self.network.data_dir().join("node/api.sock");
         becomes(true, async || std::os::unix::net::UnixStream::connect(&socket).is_ok()).await;
     }
 

@@ -8,7 +8,7 @@ use super::{CIDRD, manual::Shell, run, words};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// Where the cluster is under the working folder. The tutorial starts its own there.
-const CLUSTER: &str = "target/practice";
+pub const CLUSTER: &str = "target/practice";
 
 /// A working folder that looks like the checkout. Its cluster ends with it.
 pub struct Nodes(TempDir);
@@ -22,11 +22,15 @@ impl Nodes {
         Self(folder)
     }
 
-    /// node1 and node2, with the image localhost/cidrd:0.1.0. `settings` are variables for `tests/cluster up`.
+    /// node1 and node2, with the image localhost/cidrd:0.2.0. `settings` are variables for `tests/cluster up`.
     pub fn start(settings: &str) -> Self {
+        Self::start_many(2, settings)
+    }
+
+    pub fn start_many(count: usize, settings: &str) -> Self {
         let (nodes, image) = (Self::not_started(), format!("{ROOT}/target/image.tar"));
         assert!(Path::new(&image).exists(), "tests/image builds {image}");
-        run(&mut nodes.command(&format!("{settings} tests/cluster up {CLUSTER} 2")), "").ok();
+        run(&mut nodes.command(&format!("{settings} tests/cluster up {CLUSTER} {count}")), "").ok();
         run(&mut nodes.command(&format!("tests/cluster load {CLUSTER} {image}")), "").ok();
         nodes
     }

@@ -6,9 +6,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use futures::StreamExt;
 use http::{Request, Response};
-use http_body_util::BodyExt;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use http_body_util::{BodyExt, BodyStream, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{
+    body::{Bytes, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
@@ -37,6 +42,7 @@ struct State {
     traps: Vec<(String, oneshot::Sender<oneshot::Sender<Fate>>)>,
     blocked: Vec<String>,
     replies_lost: usize,
+    are_watches_held: watch::Sender<bool>,
 }
 
 pub struct Proxy {
@@ -112,6 +118,12 @@ impl Proxy {
         self.state.lock().unwrap().blocked = starts.iter().map(ToString::to_string).collect();
     }
 
+    /// Meanwhile every watch stays open and falls behind, while other requests work.
+    #[allow(dead_code)]
+    pub fn hold_watches(&self, are_held: bool) {
+        self.state.lock().unwrap().are_watches_held.send_replace(are_held);
+    }
+
     pub fn count(&self, start: &str) -> usize {
         self.state.lock().unwrap().seen.iter().filter(|line| line.starts_with(start)).count()
     }
@@ -121,10 +133,11 @@ async fn forward(
     state: Arc<Mutex<State>>,
     client: kube::Client,
     request: Request<Incoming>,
-) -> Result<Response<kube::client::Body>, Box<dyn Error + Send + Sync>> {
+) -> Result<Response<UnsyncBoxBody<Bytes, kube::Error>>, Box<dyn Error + Send + Sync>> {
     let (mut head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
     let line = format!("{} {}", head.method, head.uri);
+    let is_watch = line.contains("watch=true");
     let (verdict, fate) = oneshot::channel();
     {
         let mut state = state.lock().unwrap();
@@ -141,7 +154,9 @@ async fn forward(
     }
     if let Fate::Refuse(code) = fate {
         let status = serde_json::json!({"kind": "Status", "status": "Failure", "code": code, "message": "refused"});
-        return Ok(Response::builder().status(code).body(status.to_string().into_bytes().into())?);
+        return Ok(Response::builder()
+            .status(code)
+            .body(kube::client::Body::from(status.to_string().into_bytes()).boxed_unsync())?);
     }
     head.headers.remove("authorization");
     if fate == Fate::AsJson {
@@ -149,7 +164,20 @@ async fn forward(
     }
     let reply = client.send(Request::from_parts(head, body.to_vec().into())).await?;
     state.lock().unwrap().replies_lost += usize::from(fate == Fate::LoseReply);
-    if fate == Fate::LoseReply { Err("lost".into()) } else { Ok(reply) }
+    if fate == Fate::LoseReply {
+        return Err("lost".into());
+    }
+    let are_held = state.lock().unwrap().are_watches_held.subscribe();
+    let hold = move |frame| {
+        let mut are_held = are_held.clone();
+        async move {
+            are_held.wait_for(|&are_held| !are_held).await.ok();
+            frame
+        }
+    };
+    Ok(reply.map(|body| {
+        if is_watch { StreamBody::new(BodyStream::new(body).then(hold)).boxed_unsync() } else { body.boxed_unsync() }
+    }))
 }
 
 /// What a client says to a [`Relay`] before its own traffic.

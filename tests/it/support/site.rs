@@ -54,7 +54,7 @@ impl Site {
             "-n default create serviceaccount default",
             "-n kube-system create serviceaccount cidrd-agent",
             "-n kube-system create serviceaccount cidrd-cni",
-            "create clusterrole cidrd-cni --verb get --resource pods",
+            "create clusterrole cidrd-cni --verb get --resource pods,nodes",
             "create clusterrolebinding cidrd-cni --clusterrole cidrd-cni --serviceaccount kube-system:cidrd-cni",
         ] {
             cluster.kubectl(line, "").ok();

@@ -13,7 +13,7 @@ use crate::{
     kube::{
         cluster::{Cluster, Listable},
         custom::{Kind, Write},
-        flags::{KubeFlags, period},
+        flags::KubeFlags,
     },
     output::say,
     resources::{
@@ -31,13 +31,13 @@ pub struct AdoptFlags {
     #[arg(long)]
     pub apply: bool,
     /// How long the provider is given to notice a fence
-    #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = period)]
+    #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = cidrd::program::period)]
     settle: Duration,
     /// The cidrd server
     #[arg(long, env = "CIDRD_SERVER", default_value = DEFAULT_SERVER, value_name = "URL")]
     server: Endpoint,
     /// As the agent has it
-    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME")]
+    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME", value_parser = cidrd::program::cluster_name)]
     cluster_name: String,
     /// As the agent has it [default: the UID of kube-system]
     #[arg(long, env = "CIDRD_CLUSTER_ID", value_name = "ID")]
@@ -51,9 +51,9 @@ pub struct AdoptFlags {
 
 pub async fn run(flags: AdoptFlags, credentials: Credentials) -> Result<()> {
     let cluster = Cluster::connect(&flags.kube).await?;
-    let server = Client::with_credentials(flags.server.clone(), credentials)?;
+    let server = cidrd::program::client(&flags.server, credentials)?;
     let kube_system = cluster.id().await.with_context(|| format!("cannot read from {}", cluster.url()))?;
-    let identity = Identity::new(&flags.cluster_name, flags.cluster_id.as_deref(), kube_system, &flags.space)?;
+    let identity = Identity::new(&flags.cluster_name, flags.cluster_id.as_deref(), kube_system, &flags.space);
 
     let mut old = old_pools(&cluster).await?;
     let (mut objects, mut operations) = changes(&cluster, &server, &identity, &old).await?;

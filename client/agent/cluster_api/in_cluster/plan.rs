@@ -74,7 +74,7 @@ fn blocks<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<CidrIndex<()>>
 
 /// As few as can be, in the form that both providers read.
 fn spans(blocks: &[Cidr]) -> Vec<String> {
-    let runs = blocks.chunk_by(|a, b| a.last_bits().checked_add(1) == Some(b.first_bits()));
+    let runs = blocks.chunk_by(|a, b| a.is_followed_by(*b));
     let text = |run: &[Cidr]| match run {
         [block] => block.to_string(),
         _ => format!("{}-{}", run[0].address(), run[run.len() - 1].last_address()),

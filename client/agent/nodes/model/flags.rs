@@ -59,7 +59,7 @@ pub struct PlanFlags {
     #[arg(action = ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
     pub host_prefix_fallback: bool,
     /// Names the cluster's pool and owners; unique among the clusters of a space
-    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME")]
+    #[arg(long, env = "CIDRD_CLUSTER_NAME", default_value = "kubernetes", value_name = "NAME", value_parser = cidrd::program::cluster_name)]
     pub cluster_name: String,
     /// For a rebuilt cluster: the ID of the one that it replaces [default: the UID of kube-system]
     #[arg(long, env = "CIDRD_CLUSTER_ID", value_name = "ID")]

@@ -73,7 +73,7 @@ impl Settings {
     pub fn for_audit(flags: &PlanFlags) -> anyhow::Result<Self> {
         one_per_family("--cluster-cidr", &flags.cluster_cidr)?;
         one_per_family("--service-cluster-ip-range", &flags.service_cluster_ip_range)?;
-        let name = crate::kube::flags::cluster_name(&flags.cluster_name)?;
+        let name = &flags.cluster_name;
         let ipv4 = flags.ipv4_source.map(|source| match source {
             Ipv4Source::Pool => (Family::Ipv4, Source::Pool),
             Ipv4Source::Gce => (Family::Ipv4, Source::Gce),

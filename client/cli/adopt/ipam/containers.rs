@@ -11,9 +11,6 @@ use super::{
 };
 use crate::adopt::report::Report;
 
-/// The server's limit for one pool.
-const MOST_EXCLUSIONS: usize = 4096;
-
 /// Only where the container or the prefix is new, so an exclusion that an operator removed stays removed.
 pub fn exclude_vrf_prefixes(plan: &mut Plan, report: &mut Report) {
     for ((space, name), (mut spans, rows)) in wanted(plan) {
@@ -26,7 +23,7 @@ pub fn exclude_vrf_prefixes(plan: &mut Plan, report: &mut Report) {
         spans.retain(|span| !is_known(span));
         let spans = joined(spans);
         let Some(&first_row) = rows.first().filter(|_| !spans.is_empty()) else { continue };
-        let warning = if exclusions.len() + spans.len() <= MOST_EXCLUSIONS {
+        let warning = if exclusions.len() + spans.len() <= cidrd::limits::EXCLUSIONS {
             plan.exclude(&space, &name, first_row, spans);
             format!("the Global container {name} excludes the prefixes that VRFs have inside it")
         } else {

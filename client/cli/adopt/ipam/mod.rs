@@ -57,7 +57,8 @@ pub async fn run(session: &Session, export: Export<'_>, common: &AdoptRequest) -
     let mut report = Report::new(export.path);
     let pools = session.client.list_pools(None).await?.items;
     let earlier = earlier::placements(session, &pools).await?;
-    let (contents, Rows { prefixes, mut addresses, ranges, folders }) = export.read(session, &earlier, &mut report)?;
+    let (contents, Rows { prefixes, mut addresses, ranges, folders }) =
+        export.read(&session.space, &earlier, &mut report)?;
     let (mut plan, mut summary) = (Plan::new(pools, common), Summary::new(contents, folders));
     plan.add_prefixes(prefixes, &mut report, &mut summary);
     containers::exclude_vrf_prefixes(&mut plan, &mut report);
@@ -103,14 +104,14 @@ impl Export<'_> {
         }
     }
 
-    fn read(
+    pub fn read(
         &self,
-        session: &Session,
+        space: &str,
         earlier: &BTreeSet<Placement>,
         report: &mut Report,
     ) -> Result<(Contents, Rows), Failure> {
         let Self { path, layout, source, .. } = *self;
-        let mut reader = Reader::new(source, Spaces::new(&session.space, self, earlier));
+        let mut reader = Reader::new(source, Spaces::new(space, self, earlier));
         let is_header = |header: &Header| !source.possible_contents(header).is_empty();
         let read = layout.read(path, is_header, source.expected_header(), |it| reader.read(it, report));
         let header = report.add(read)?;
@@ -122,7 +123,7 @@ impl Export<'_> {
             note("warning: the file has no column Status, so each prefix that has others inside counts as a container");
         }
         if !header.has(VRF_LABEL) {
-            note(format_args!("warning: the file has no column VRF, so every row goes to the space {}", session.space));
+            note(format_args!("warning: the file has no column VRF, so every row goes to the space {space}"));
         }
         for vrf in reader.spaces.unused_choices() {
             note(format_args!("warning: --vrf names {vrf:?}, which no row has"));

@@ -16,8 +16,6 @@ use crate::adopt::{
 };
 
 const NO_HOST: &str = "unnamed";
-/// The server's limit.
-const MOST_LABELS: usize = 64;
 
 /// What [`entries`] must know of the server.
 pub fn questions(addresses: &[Address]) -> impl Iterator<Item = (Rc<str>, Question)> {
@@ -101,7 +99,7 @@ fn owners(addresses: &[Address], held: &Held, report: &mut Report) -> Vec<Rc<str
                 let [host, interface, _] = &names;
                 let mut claim = |name: &Rc<str>, row: usize| match name.rsplit_once('/') {
                     None => true,
-                    // It is the last resort of that address.
+                    // HOST/ADDRESS is kept as the fallback owner of that address.
                     Some((_, end)) if cidrd::parse_address(end).is_ok() => false,
                     Some(_) => *claims.entry((&address.space, name.clone())).or_insert(row) == row,
                 };
@@ -162,7 +160,7 @@ fn paired(ipv4: &Notes, Entry { row, notes: ipv6, .. }: &Entry, report: &mut Rep
     let differing = Vec::from_iter(ipv6.labels().filter(|&(key, value)| labels.get(key) != Some(value)));
     for (column, value) in other.into_iter().chain(differing) {
         let key = format!("ipv6-{column}");
-        if !Labels::is_valid_key(&key) || labels.iter().len() >= MOST_LABELS {
+        if !Labels::is_valid_key(&key) || labels.iter().len() >= cidrd::limits::LABELS {
             report.warn(*row, format!("the column {column} is kept only from the IPv4 row, since {key} does not fit"));
             continue;
         }

@@ -14,8 +14,8 @@ use crate::{
 };
 
 // The server's limits. A long comment should not stop a whole export, so it is cut.
-pub const LABEL_BYTES: usize = 512;
-const DESCRIPTION_BYTES: usize = 1024;
+pub const LABEL_BYTES: usize = cidrd::limits::LABEL_VALUE_BYTES;
+const DESCRIPTION_BYTES: usize = cidrd::limits::DESCRIPTION_BYTES;
 
 /// These follow from other rows or from the clock. As labels they would soon be wrong.
 const DERIVED_COLUMNS: [&str; 9] =

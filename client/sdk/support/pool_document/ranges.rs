@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use crate::{Cidr, Span, cidr_index::CidrIndex, wire::strings};
 
 /// The server's limit. It is checked here too, since one short `first-last` can stand for hundreds of CIDRs.
-const MOST_RANGES: usize = 512;
+const MOST_RANGES: usize = crate::limits::RANGES;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Ranges {
@@ -79,7 +79,7 @@ impl<'de> Deserialize<'de> for Ranges {
 
 impl Serialize for Ranges {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let follows = |a: &Cidr, b: &Cidr| self.has_spans && a.last_bits().checked_add(1) == Some(b.first_bits());
+        let follows = |a: &Cidr, b: &Cidr| self.has_spans && a.is_followed_by(*b);
         let written = |run: &[Cidr]| match Span::new(run[0].address(), run[run.len() - 1].last_address()) {
             // Only if it reads back as the same list.
             Ok(span) if run.len() > 1 && span.cidrs().eq(run.iter().copied()) => vec![span.to_string()],

@@ -51,7 +51,7 @@
 {{- fail "a store on disk has one writer; set etcd.endpoints to run several replicas" }}
 {{- end }}
 {{- if and (gt (int .etcd.replicas) 1) (or (not (include "cidrd.isRemote" $)) .server.nodeName) }}
-{{- fail "replicas run on different Nodes and call each other, so set remote.enabled, and no server.nodeName" }}
+{{- fail "replicas run on different Nodes and call each other, so set remote.enabled or cni.auto, and no server.nodeName" }}
 {{- end }}
 {{- if and $hasServer (or .remote.enabled .pool) (not (or .server.nodeName .server.existingClaim .etcd.endpoints)) }}
 {{- fail "only Nodes' grants and clusterCIDR can be rebuilt when the pod moves; with remote.enabled or pool, set server.nodeName, server.existingClaim or etcd.endpoints" }}

@@ -7,8 +7,8 @@ kind: ClusterRole
 metadata:
   name: {{ $name }}
 rules:
-  # To tell which StatefulSet or VM a pod belongs to.
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  # To tell which StatefulSet or VM a pod belongs to, and whether a block is still the Node's.
+  - {apiGroups: [""], resources: [pods, nodes], verbs: [get]}
 {{- if include "cidrd.hasServer" . }}
 ---
 apiVersion: v1

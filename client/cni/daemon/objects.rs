@@ -1,4 +1,4 @@
-//! Reads a pod's metadata from the API server, to tell the plugin which workload it belongs to.
+//! Reads pods and the host's Node from the API server, for the plugin.
 
 use std::{
     collections::BTreeMap,
@@ -10,7 +10,7 @@ use std::{
 use anyhow::ensure;
 use cidrd::pem::{read_certificates, read_text};
 use reqwest::{Certificate, Client, header::ACCEPT};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -18,8 +18,11 @@ use tokio::{
 
 use super::{Flags, cluster_dir::ClusterDir};
 use crate::{
+    address::subnet_of,
+    api_server::{Answer, Question},
     config::is_plain_name,
-    workload::{Answer, Controller, Question, Workload},
+    decide::LiveNode,
+    workload::{Controller, Workload},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(8);
@@ -27,7 +30,8 @@ const QUESTION_BYTES: u64 = 4096;
 const ONLY_METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const MIGRATION_LABEL: &str = "kubevirt.io/migrationJobUID";
 
-pub struct Pods {
+pub struct Objects {
+    node: String,
     cluster_dir: PathBuf,
     account_dir: PathBuf,
     /// Made anew after a failure, in case the API server's authority has changed.
@@ -35,8 +39,16 @@ pub struct Pods {
 }
 
 #[derive(Deserialize)]
-struct Pod {
+struct Object {
     metadata: Metadata,
+    #[serde(default)]
+    spec: NodeSpec,
+}
+
+#[derive(Default, Deserialize)]
+struct NodeSpec {
+    #[serde(default, rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -57,26 +69,40 @@ struct OwnerReference {
     name: String,
 }
 
-impl Pods {
+impl Objects {
     pub fn new(flags: &Flags) -> Self {
         let (cluster_dir, account_dir) = (flags.cluster_dir.clone(), flags.service_account_dir.clone());
-        Self { cluster_dir, account_dir, client: Mutex::default() }
+        Self { node: flags.node_name.clone(), cluster_dir, account_dir, client: Mutex::default() }
     }
 
     /// One question and one answer. A plugin that has given up needs none.
     pub async fn serve(self: Arc<Self>, mut socket: UnixStream) {
         let mut question = Vec::new();
         (&mut socket).take(QUESTION_BYTES).read_to_end(&mut question).await.ok();
-        let answer: Answer = self.answer(&question).await.map_err(|error| format!("{error:#}"));
-        socket.write_all(&serde_json::to_vec(&answer).unwrap_or_default()).await.ok();
+        let answer = match serde_json::from_slice(&question) {
+            Ok(Question::Pod { namespace, name, uid }) => encode(self.workload(namespace, name, uid).await),
+            Ok(Question::Node) => encode(self.node().await),
+            Err(error) => encode::<()>(Err(error.into())),
+        };
+        socket.write_all(&answer).await.ok();
     }
 
-    async fn answer(&self, question: &[u8]) -> anyhow::Result<Option<Workload>> {
-        let Question { namespace, name, uid } = serde_json::from_slice(question)?;
+    async fn workload(&self, namespace: String, name: String, uid: Option<String>) -> anyhow::Result<Option<Workload>> {
         ensure!(is_plain_name(&namespace) && is_plain_name(&name), "that is no pod's name");
-        let metadata = self.read(&namespace, &name).await.inspect_err(|_| *self.client() = None)?;
+        let Object { metadata, .. } = self.read(&format!("namespaces/{namespace}/pods/{name}"), ONLY_METADATA).await?;
         ensure!(uid.is_none_or(|uid| uid == metadata.uid), "a later pod has taken its name");
         Ok(metadata.controller().map(|controller| Workload { namespace, pod: name, pod_uid: metadata.uid, controller }))
+    }
+
+    /// `None` if the daemon is given no API server.
+    async fn node(&self) -> anyhow::Result<Option<LiveNode>> {
+        if !ClusterDir::has_api_server(&self.cluster_dir) {
+            return Ok(None);
+        }
+        let Object { metadata, spec } = self.read(&format!("nodes/{}", self.node), "application/json").await?;
+        // Kubernetes has accepted ranges with host bits.
+        let pod_cidrs = spec.pod_cidrs.iter().filter_map(|text| subnet_of(text)).collect();
+        Ok(Some(LiveNode { uid: metadata.uid, pod_cidrs }))
     }
 
     fn client(&self) -> std::sync::MutexGuard<'_, Option<Client>> {
@@ -93,13 +119,17 @@ impl Pods {
         Ok(self.client().insert(client).clone())
     }
 
-    async fn read(&self, namespace: &str, name: &str) -> anyhow::Result<Metadata> {
-        let server = ClusterDir::api_server(&self.cluster_dir)?;
-        let url = format!("{}/api/v1/namespaces/{namespace}/pods/{name}", server.trim_end_matches('/'));
+    async fn read(&self, path: &str, accept: &str) -> anyhow::Result<Object> {
+        let url = format!("{}/api/v1/{path}", ClusterDir::api_server(&self.cluster_dir)?.trim_end_matches('/'));
         let request = self.connect()?.get(url).bearer_auth(read_text("token", &self.account_dir.join("token"))?);
-        let reply = request.header(ACCEPT, ONLY_METADATA).send().await?.error_for_status()?;
-        Ok(serde_json::from_slice::<Pod>(&reply.bytes().await?)?.metadata)
+        let reply = request.header(ACCEPT, accept).send().await.inspect_err(|_| *self.client() = None)?;
+        Ok(serde_json::from_slice(&reply.error_for_status()?.bytes().await?)?)
     }
+}
+
+fn encode<T: Serialize>(outcome: anyhow::Result<Option<T>>) -> Vec<u8> {
+    let answer: Answer<T> = outcome.map_err(|error| format!("{error:#}"));
+    serde_json::to_vec(&answer).unwrap_or_default()
 }
 
 impl Metadata {

@@ -1,5 +1,8 @@
 //! Pages and their tokens.
 
+#[cfg(test)]
+mod fuzz;
+
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use cidrd::{
     Cidr, Revision,
