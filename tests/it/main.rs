@@ -1,6 +1,7 @@
 //! Tests that drive the real programs. Those that need outside programs or root are ignored; `tests/run` runs them.
 
 mod access;
+mod access_replies;
 mod advertise;
 mod agent;
 #[cfg(feature = "aws")]
@@ -39,6 +40,7 @@ mod cni_host_local;
 mod cni_leaks;
 mod cni_outage;
 mod cni_real;
+mod cni_stale_blocks;
 mod damage;
 mod durability;
 mod examples;

@@ -97,7 +97,7 @@ const PLAN_CHANGES: [(&str, &str); 6] = [
     ("drain lan 10.1.0.0/28", "reopen lan 10.1.0.0/28"),
     ("update blocks --paused", "resume blocks --force"),
     ("update lan --cooldown 1s --strategy rotate", "update lan --cooldown 0s --strategy pack"),
-    ("create half 10.0.0.0/26 --parent pods --absorb", "dissolve half"),
+    ("create half 10.0.0.0/26 --parent pods --absorb --ipv4-prefix-length 29", "dissolve half"),
     ("update pods --strategy pack", "update pods --strategy rotate"),
 ];
 
@@ -207,6 +207,7 @@ impl System {
                 agent.proxy.hold_watches(false);
             }
             OfAgent::PauseApiServer => {
+                let Ok(_busy) = site.api_server_busy.try_lock() else { return false };
                 site.cluster.api_server.signal(libc::SIGSTOP);
                 sleep(outage(random)).await;
                 site.cluster.api_server.signal(libc::SIGCONT);

@@ -43,7 +43,8 @@ fn deck<F>(kind: fn(F) -> Fault, faults: impl IntoIterator<Item = F>, pause: u64
     Deck { faults: faults.into_iter().map(kind).collect(), pause }
 }
 
-fn decks(store: Store) -> Vec<Deck> {
+/// A short run must get through the operator's faults, and a long one must not be mostly restores.
+fn decks(store: Store, count: u64) -> Vec<Deck> {
     let of_server = {
         use OfServer::*;
         let any = [Program(Harm::Kill), Program(Harm::Stop), Program(Harm::Pause), KillInRecovery];
@@ -61,9 +62,8 @@ fn decks(store: Store) -> Vec<Deck> {
     let of_host = {
         use OfHost::*;
         let of_calls = [CutOff, KillPlugin, KillPlugin, PausePlugin, LateDel, LostDel, RepeatedDel];
-        let of_machine =
-            [Reboot, PowerCut, PowerCut, PowerCut, WipedDataDir, ClonedDataDir, NodeDeleted, NodeRecreated];
-        [&HARMS.map(Daemon)[..], &of_calls, &of_machine].concat()
+        let of_machine = [Reboot, WipedDataDir, ClonedDataDir, NodeDeleted, NodeRecreated];
+        [&HARMS.map(Daemon)[..], &of_calls, &of_machine, &[PowerCut; 6]].concat()
     };
     let of_operator = {
         use OfOperator::*;
@@ -81,17 +81,21 @@ fn decks(store: Store) -> Vec<Deck> {
         ]
     };
     vec![
-        deck(Fault::Server, of_server, if store == Store::Sled { 300 } else { 2000 }),
+        deck(Fault::Server, of_server, if store == Store::Sled { 100 } else { 2000 }),
+        deck(Fault::Agent, of_agent.clone(), 400),
         deck(Fault::Agent, of_agent, 400),
-        deck(Fault::Host, of_host.clone(), 300),
-        deck(Fault::Host, of_host, 300),
-        deck(Fault::Operator, of_operator, setting("CIDRD_OPERATOR_PAUSE_MS", 1000)),
+        deck(Fault::Host, of_host.clone(), 200),
+        deck(Fault::Host, of_host.clone(), 200),
+        deck(Fault::Host, of_host, 200),
+        deck(Fault::Operator, of_operator, if count < 1000 { 500 } else { 6000 }),
     ]
 }
 
 async fn holds_on(name: &str, store: Store) {
     let count = setting("CIDRD_SYSTEM_FAULTS", 100);
-    run(Setup::new(name, store), async |run, random| run.strike(&decks(store), count, random).await).await.unwrap();
+    run(Setup::new(name, store), async |run, random| run.strike(&decks(store, count), count, random).await)
+        .await
+        .unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

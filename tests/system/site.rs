@@ -38,6 +38,8 @@ pub struct Site {
     pub agents: Vec<Agent>,
     pub hosts: Vec<Host>,
     pub cluster: Cluster,
+    /// A fault holds it.
+    pub api_server_busy: Mutex<()>,
     setup: Arc<Setup>,
 }
 
@@ -68,7 +70,7 @@ impl Site {
             let has_daemon = at < 2 && !setup.is_upgrade;
             hosts.push(Host::new(setup, &cluster, name, format!("h{at}"), has_daemon, servers).await);
         }
-        Self { name, agents, hosts, cluster, setup: setup.clone() }
+        Self { name, agents, hosts, cluster, api_server_busy: Mutex::new(()), setup: setup.clone() }
     }
 
     pub fn give_token(&self, agent: &Agent, has_expired: bool) -> String {
