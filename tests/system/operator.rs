@@ -34,6 +34,8 @@ pub struct Operator {
     pub reservations: RefCell<BTreeMap<String, Reservation>>,
     /// When the latest backup began.
     backup_time: Cell<Option<Instant>>,
+    /// When the latest restore began.
+    restore_time: Cell<Option<Instant>>,
     /// Counts each start and end of a restore, so it is odd during one.
     pub restore_steps: Cell<u32>,
     /// How often the operator released something by hand, by why.
@@ -64,6 +66,11 @@ impl System {
 
     pub fn is_restoring(&self) -> bool {
         self.operator.restore_steps.get() % 2 == 1
+    }
+
+    /// A restore ends only when every host has reported to one run of the server, and endless faults can prevent that.
+    pub fn restore_needs_calm(&self) -> bool {
+        self.is_restoring() && self.operator.restore_time.get().is_some_and(|it| it.elapsed().as_secs() >= 10)
     }
 
     /// A team's admin makes one too, which lacks most.
@@ -122,6 +129,7 @@ impl System {
         let agents = || self.sites.iter().flat_map(|site| site.agents.iter().map(move |agent| (site, agent)));
         let busy = join_all(agents().map(|(_, agent)| agent.busy.lock())).await;
         self.operator.restore_steps.update(|steps| steps + 1);
+        self.operator.restore_time.set(Some(Instant::now()));
 
         self.oracle.note("restore: 1. stop the agents and the old server");
         join_all(agents().map(|(_, agent)| agent.program.stop())).await;

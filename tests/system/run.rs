@@ -143,6 +143,9 @@ impl Run<'_> {
                 self.system.wait_for("a grant", async || has_worked()).await;
             }
             sleep(millis(random, 0..deck.pause)).await;
+            while self.system.restore_needs_calm() {
+                sleep(Duration::from_millis(100)).await;
+            }
             if self.system.inject(fault, random).await {
                 *self.struck.borrow_mut().entry(format!("{fault:?}")).or_default() += 1;
             }

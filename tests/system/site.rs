@@ -47,7 +47,9 @@ impl Site {
     pub async fn start(setup: &Arc<Setup>, name: &'static str, servers: &[String]) -> Self {
         let cluster = Cluster::start().await;
         let mut definitions = minimal_cluster_api("v1beta2");
-        definitions.push(definition("kubevirt.io/v1", "VirtualMachine", "virtualmachines", "Namespaced"));
+        for kind in ["VirtualMachine", "VirtualMachineInstance"] {
+            definitions.push(definition("kubevirt.io/v1", kind, &format!("{}s", kind.to_lowercase()), "Namespaced"));
+        }
         definitions.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}));
         cluster.kubectl(&format!("create -f {DEPLOY}/crds -f -"), &list(&definitions)).ok();
         cluster.define(&[]).await;

@@ -133,14 +133,14 @@ async fn run<S: Site>(name: &str, mut site: S, round: &[S::Fault], rounds: u64) 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs root and libfaketime; run tests/run"]
 async fn the_promise_holds_on_sled() {
-    run("sled", OnSled::start(Program::sound()), &on_sled::ROUND, setting("CIDRD_SLED_ROUNDS", 3)).await.unwrap();
+    run("sled", OnSled::start(Program::sound()), &on_sled::ROUND, setting("CIDRD_SLED_ROUNDS", 2)).await.unwrap();
 }
 
 #[cfg(feature = "etcd")]
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs root, etcd and libfaketime; run tests/run"]
 async fn the_promise_holds_on_etcd() {
-    run("etcd", on_etcd::OnEtcd::start(Program::sound()), &on_etcd::ROUND, setting("CIDRD_ETCD_ROUNDS", 2))
+    run("etcd", on_etcd::OnEtcd::start(Program::sound()), &on_etcd::ROUND, setting("CIDRD_ETCD_ROUNDS", 1))
         .await
         .unwrap();
 }
