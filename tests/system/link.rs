@@ -34,10 +34,10 @@ impl Link {
     pub async fn to(servers: &[String]) -> Self {
         let (flow, resets) = (watch::Sender::default(), watch::Sender::default());
         let (mut addresses, mut listeners) = (Vec::new(), JoinSet::new());
-        for server in servers.iter().cloned() {
+        for server in servers {
             let listener = TcpListener::bind((crate::support::own_loopback(), 17431)).await.unwrap();
             addresses.push(listener.local_addr().unwrap().to_string());
-            let (flow, resets) = (flow.clone(), resets.clone());
+            let (server, flow, resets) = (server.clone(), flow.clone(), resets.clone());
             listeners.spawn(async move {
                 while let Ok((client, _)) = listener.accept().await {
                     tokio::spawn(carry(client, server.clone(), flow.subscribe(), resets.subscribe()));
