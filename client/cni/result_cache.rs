@@ -11,14 +11,16 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use cidrd::Cidr;
 use serde::Deserialize;
 
 use crate::{
     address::{parse_interface_address, subnet_of},
     attachment::Attachment,
+    config::{Config, json},
     error::{Code, Error, warn},
-    files,
+    files, networks,
 };
 
 /// Multus comes first, as the runtime's own cache repeats its results under the name of Multus's network.
@@ -33,7 +35,15 @@ pub struct CachedResult {
     /// What they are in.
     pub subnets: Vec<Cidr>,
     /// The network's configuration, in Base64.
-    pub config: Option<String>,
+    config: Option<String>,
+}
+
+impl CachedResult {
+    /// What the addresses were asked for with, if this plugin gave them.
+    pub fn our_config(&self) -> Option<Config> {
+        let file = json::parse(&STANDARD.decode(self.config.as_ref()?).ok()?).ok()?;
+        Config::new(networks::our_plugin(&file).ok()?).ok()
+    }
 }
 
 #[derive(Deserialize)]

@@ -182,6 +182,7 @@ async fn a_restore_brings_back_adopted_pods_and_is_not_held_up_by_a_networks_pas
     let retired = first.network.with("name", "own").with("ipam pool", "blocks").with("ipam mode", "node-block");
     first.try_add_on(&retired, "brief", "").ok();
     retired.del("brief");
+    assert_error(first.try_add_on(&retired.with("ipam space", "forbidden"), "typo", ""), 103, "forbidden");
     server.ctl("release --pool blocks --yes --token-file root").ok();
     server.ctl("pool delete blocks --token-file root").ok();
     let token = server.scratch.path().join("root");

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use serde_json::json;
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::{Value, json};
 
 use crate::support::{
     pki::Authority,
@@ -60,15 +61,73 @@ async fn a_host_does_not_start_on_its_owners_block_while_the_pool_is_paused() {
 }
 
 #[tokio::test]
+async fn a_restore_does_not_bring_a_host_back_to_a_block_that_its_owner_gave_up() {
+    let mut server = plugin::server("").await;
+    server.ctl("adopt node/east/n1 10.2.16.0/20").ok();
+    let backup = server.ctl("export").ok();
+    let network = Network::new(&server, "node-block").with("ipam blockOwner", "node/east/n1");
+    assert_eq!(network.add("a"), "10.2.16.2/20");
+    network.del("a");
+    server.ctl("release node/east/n1").ok();
+    network.call("STATUS", "");
+
+    server.lose_everything().await;
+    server.ctl_with("import -", backup).ok();
+    assert_error(network.call("ADD", "b"), 11, "is paused");
+    network.adopt().ok();
+    assert_error(network.call("ADD", "b"), 11, "is paused");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs kube-apiserver; run tests/run"]
+async fn pods_start_in_a_nodes_block_while_the_servers_host_is_down() {
+    let (files, east) = (Authority::new(), Site::start("east").await);
+    let mut server = site::server(&[&east], &files).await;
+    server.ctl("adopt node/east/n1 10.3.7.0/24 --token-file root").ok();
+    let mut host = east.host("n1", &server).await;
+    let network = host.network.with("ipam pool", "east-pods");
+    east.cluster.patch("n1", json!({"spec": {"podCIDRs": ["10.3.7.0/24"]}})).await;
+    assert_eq!(addresses(host.try_add_on(&network, "a", "")), "10.3.7.2/24");
+
+    server.process.kill();
+    fs::write(host.network.folder.path().join("cluster/api-server"), "https://127.0.0.1:1").unwrap();
+    assert_error(host.try_add_on(&network, "b", ""), 11, "cannot tell whether the block is still that of Node n1");
+    assert_eq!(addresses(host.try_add_on(&network, "static", "K8S_POD_UID=0a1b2c")), "10.3.7.3/24");
+    let (address, port) = east.cluster.address.split_once(':').unwrap();
+    host.flags += &format!(" --api-service-host {address} --api-service-port {port}");
+    host.restart_daemon().await;
+    assert_eq!(addresses(host.try_add_on(&network, "b", "")), "10.3.7.4/24");
+}
+
+/// As a runtime caches the result of a pod that runs.
+fn cache_running(network: &Network, result: Value, config: &Value) {
+    let path = network.cache("live", result);
+    let mut cached: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    (cached["netns"], cached["config"]) = ("/proc/self/ns/net".into(), STANDARD.encode(config.to_string()).into());
+    fs::write(path, cached.to_string()).unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs root; run tests/run"]
+async fn a_subnet_that_was_served_in_another_way_is_not_taken_for_the_hosts_block() {
+    let server = plugin::server("").await;
+    let mut network = Network::new(&server, "node-block");
+    network.mount_results();
+    server.ctl("pool update node-block --paused").ok();
+    for earlier in [network.with("ipam type", "whereabouts"), network.with("ipam mode", "cluster-wide")] {
+        cache_running(&network, json!({"ips": [{"address": "192.168.8.7/24"}]}), &earlier.config);
+        assert_error(network.call("ADD", "new"), 11, "paused");
+        assert!(server.held().await.is_empty());
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs root; run tests/run"]
 async fn a_running_pod_brings_back_a_block_that_both_the_host_and_the_server_have_lost() {
     let mut server = plugin::server("").await;
     let (backup, mut network) = (server.ctl("export").ok(), Network::new(&server, "node-block"));
     network.mount_results();
-    let path = network.cache("live", network.call("ADD", "live").json());
-    let mut cached: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    cached["netns"] = "/proc/self/ns/net".into();
-    fs::write(path, cached.to_string()).unwrap();
+    cache_running(&network, network.call("ADD", "live").json(), &network.config);
 
     fs::remove_dir_all(network.data_dir()).unwrap();
     server.lose_everything().await;

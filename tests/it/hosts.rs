@@ -19,8 +19,8 @@ const STABLE: &str = "cni-stable/east/shop/pod/db-0/net";
 /// A server that trusts the hosts of the cluster east, with their pools `lan` and `blocks`.
 pub async fn server(files: &Authority, signer: &Signer) -> Server {
     files.write("keys", &Signer::keys(&[signer]));
-    let host =
-        format!("{{name: host, role: host, issuer: east, subject: '{DAEMON}', cluster: east, pools: [lan, blocks]}}");
+    let bounds = "cluster: east, spaces: [default], pools: [lan, blocks]";
+    let host = format!("{{name: host, role: host, issuer: east, subject: '{DAEMON}', {bounds}}}");
     let hosts = files.write(
         "hosts.yaml",
         &format!("issuers: [{{name: east, audience: cidrd, keys_file: keys}}]\ncallers: [{host}]"),

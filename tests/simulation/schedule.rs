@@ -8,7 +8,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use cidrd::{AdoptRequest, ReleaseRequest};
+use cidrd::{AdoptRequest, Allocation, ReleaseRequest};
 use fastrand::Rng;
 use futures::{FutureExt, future::LocalBoxFuture};
 
@@ -188,6 +188,17 @@ impl<'a> Schedule<'a> {
 
         for _ in 0..3 {
             self.restart(0);
+            // A patch that may have landed is recorded in a new store, even over another Node's grant. Both then wait
+            // with CIDRConflict, until the operator releases one.
+            let waits = |held: &Allocation| {
+                world.borrow().nodes.values().any(|node| node_owner(&node.name) == held.owner && node.blocks.is_empty())
+            };
+            let in_conflict = world.borrow().list("node/").into_iter().find(|it| it.blocks[0].conflict && waits(it));
+            if let Some(held) = in_conflict.filter(|_| self.loses_the_store) {
+                simulation.count("a conflict that the operator ended");
+                world.borrow_mut().ledger.release(&now(), &ReleaseRequest::of(&held));
+                self.restart(0);
+            }
             NODES.iter().for_each(|name| self.finish(self.agents[0].pass(simulation, name, Goal::Reconcile)));
             self.finish(pods_controller::pass(simulation));
         }

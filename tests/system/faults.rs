@@ -73,7 +73,7 @@ pub enum OfHost {
     ClonedDataDir,
     /// Its host is switched off first.
     NodeDeleted,
-    /// Its host stays on, and its pods and its daemon end.
+    /// Its host stays on, and its pods end. Its daemon may end too, and it may be cut off.
     NodeRecreated,
 }
 
@@ -275,11 +275,18 @@ impl System {
                 sleep(outage(random)).await;
                 host.node.replace(site.create_node(oracle, &host.name, true).await);
                 host.admit_pods(oracle);
+                // A host that cannot reach the server serves from the blocks that it knows.
+                let cut_off = Duration::from_millis(if random.bool() { 1000 } else { 0 });
+                let cut = async {
+                    host.to_server.flow.send_replace(Flow::Cut);
+                    sleep(cut_off).await;
+                    host.to_server.flow.send_replace(Flow::Open);
+                };
                 let start_daemon = async {
                     sleep(outage(random)).await;
                     (!keeps_daemon).then(|| host.start_daemon())
                 };
-                tokio::join!(load.burst(host, &[Network::NodeBlock, Network::OwnBlock]), start_daemon);
+                tokio::join!(cut, load.burst(host, &[Network::NodeBlock, Network::OwnBlock]), start_daemon);
             }
         }
         true

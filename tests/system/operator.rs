@@ -199,8 +199,8 @@ impl System {
         self.oracle.end_all_with_a_ttl();
         for days in [days, 0] {
             self.servers.set_clock(days);
-            // libfaketime looks once a second.
-            sleep(Duration::from_millis(1500)).await;
+            // libfaketime counts the age of its cache in whole seconds, so it can take two to look again.
+            sleep(Duration::from_millis(2200)).await;
         }
     }
 }

@@ -60,6 +60,12 @@ pub struct Flags {
     /// Has the token and ca.crt for the API server, from which pods and the Node are read
     #[arg(long, default_value = "/var/run/secrets/kubernetes.io/serviceaccount", value_name = "DIR")]
     service_account_dir: PathBuf,
+    /// The `kubernetes` Service, which is asked too if the API server in --cluster-dir does not answer
+    #[arg(long, env = "KUBERNETES_SERVICE_HOST", value_name = "HOST")]
+    api_service_host: Option<String>,
+    /// Its port
+    #[arg(long, env = "KUBERNETES_SERVICE_PORT", default_value_t = 443, value_name = "PORT")]
+    api_service_port: u16,
     /// The plugin's dataDir
     #[arg(long, default_value_os_t = default_data_dir(), value_name = "DIR")]
     data_dir: PathBuf,

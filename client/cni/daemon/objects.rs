@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::Ipv6Addr,
     path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
@@ -9,11 +10,13 @@ use std::{
 
 use anyhow::ensure;
 use cidrd::pem::{read_certificates, read_text};
-use reqwest::{Certificate, Client, header::ACCEPT};
+use futures::{FutureExt, future::select_ok};
+use reqwest::{Certificate, Client, Response, header::ACCEPT};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
+    time::sleep,
 };
 
 use super::{Flags, cluster_dir::ClusterDir};
@@ -26,6 +29,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(8);
+/// How long the advertised API server has to answer alone.
+const HEAD_START: Duration = Duration::from_secs(1);
 const QUESTION_BYTES: u64 = 4096;
 const ONLY_METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const MIGRATION_LABEL: &str = "kubevirt.io/migrationJobUID";
@@ -34,6 +39,8 @@ pub struct Objects {
     node: String,
     cluster_dir: PathBuf,
     account_dir: PathBuf,
+    /// The URL of the `kubernetes` Service.
+    service: Option<String>,
     /// Made anew after a failure, in case the API server's authority has changed.
     client: Mutex<Option<Client>>,
 }
@@ -72,7 +79,11 @@ struct OwnerReference {
 impl Objects {
     pub fn new(flags: &Flags) -> Self {
         let (cluster_dir, account_dir) = (flags.cluster_dir.clone(), flags.service_account_dir.clone());
-        Self { node: flags.node_name.clone(), cluster_dir, account_dir, client: Mutex::default() }
+        let service = flags.api_service_host.as_ref().map(|host| match host.parse::<Ipv6Addr>() {
+            Ok(address) => format!("https://[{address}]:{}", flags.api_service_port),
+            Err(_) => format!("https://{host}:{}", flags.api_service_port),
+        });
+        Self { node: flags.node_name.clone(), cluster_dir, account_dir, service, client: Mutex::default() }
     }
 
     /// One question and one answer. A plugin that has given up needs none.
@@ -119,11 +130,26 @@ impl Objects {
         Ok(self.client().insert(client).clone())
     }
 
+    /// The advertised API server may be one of several, and down. The Service reaches them all, but needs a proxy.
     async fn read(&self, path: &str, accept: &str) -> anyhow::Result<Object> {
-        let url = format!("{}/api/v1/{path}", ClusterDir::api_server(&self.cluster_dir)?.trim_end_matches('/'));
+        let advertised = ClusterDir::api_server(&self.cluster_dir)?;
+        let first = self.get(&advertised, path, accept);
+        let reply = match &self.service {
+            None => first.await?,
+            Some(service) => {
+                let second = sleep(HEAD_START).then(|()| self.get(service, path, accept));
+                select_ok([first.boxed(), second.boxed()]).await?.0
+            }
+        };
+        Ok(serde_json::from_slice(&reply.error_for_status()?.bytes().await?)?)
+    }
+
+    /// It fails only where another API server could do better.
+    async fn get(&self, server: &str, path: &str, accept: &str) -> anyhow::Result<Response> {
+        let url = format!("{}/api/v1/{path}", server.trim_end_matches('/'));
         let request = self.connect()?.get(url).bearer_auth(read_text("token", &self.account_dir.join("token"))?);
         let reply = request.header(ACCEPT, accept).send().await.inspect_err(|_| *self.client() = None)?;
-        Ok(serde_json::from_slice(&reply.error_for_status()?.bytes().await?)?)
+        Ok(if reply.status().is_server_error() { reply.error_for_status()? } else { reply })
     }
 }
 

@@ -6,7 +6,6 @@ use std::{
     time::Duration,
 };
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use cidrd::Reason;
 use tokio::time::Instant;
 use tracing::info;
@@ -15,7 +14,7 @@ use crate::{
     adopted,
     attachment::Attachment,
     cluster_wide::{ClusterWide, gateways},
-    config::{Config, Mode, json},
+    config::{Config, Mode},
     error::{Code, Error},
     host::Host,
     ipam::Ipam,
@@ -59,14 +58,16 @@ impl Sweeper {
             let sweep = async {
                 let host = recorded.clone().map(|(host, is_this_boot)| (host.serving(&config), is_this_boot));
                 if let Some((host, _)) = host.as_ref().filter(|_| is_new_epoch) {
-                    // A host gives up a block that another owner has, or that its Node no longer has. That harms
-                    // nobody if it has no pod in it.
+                    // A host gives up a block that another owner has, which harms nobody if it has no pod in it.
                     let is_harmless = |error: &Error| {
                         config.ipam.mode == Mode::NodeBlock
-                            && (error.code == Code::AddressUnavailable || config.ipam.block_owner.is_some())
+                            && error.code == Code::AddressUnavailable
                             && running.is_empty()
                     };
-                    shared = record_shared(&config, host).await.err().filter(|error| !is_harmless(error));
+                    shared = record_shared(&config, host, running.is_empty())
+                        .await
+                        .err()
+                        .filter(|error| !is_harmless(error));
                 }
                 match host {
                     Some((host, true)) => self.sweep_attachments(&config, &host, running, is_new_epoch, &earlier).await,
@@ -91,16 +92,15 @@ impl Sweeper {
 
     /// Those that use the daemon. The runtime's cache shows them even if `dataDir` was wiped.
     fn networks(&self, host: Option<&Host>, errors: &mut Vec<Error>) -> Vec<Network> {
-        let ours =
-            |plugin| Config::new(plugin).ok().filter(|it| it.node.is_some() && it.ipam.data_dir == self.data_dir);
+        let is_ours = |config: &Config| config.node.is_some() && config.ipam.data_dir == self.data_dir;
         let mut found = BTreeMap::new();
         let remembered = host.map(networks::remembered).transpose().map_err(|error| errors.push(error));
-        for config in remembered.into_iter().flatten().flatten().filter_map(ours) {
+        for config in remembered.into_iter().flatten().flatten().filter_map(|it| Config::new(it).ok()).filter(is_ours) {
             found.insert(networks::key(&config), Network { config, running: Vec::new() });
         }
         for path in result_cache::usual_files().map_err(|error| errors.push(error)).into_iter().flatten() {
-            let CachedResult { attachment, addresses, config, .. } = match result_cache::read(&path) {
-                Ok(Some(cached)) => cached,
+            let (config, CachedResult { attachment, addresses, .. }) = match result_cache::read(&path) {
+                Ok(Some(cached)) => (cached.our_config(), cached),
                 // What a power cut left is no running pod's, and another plugin's is not ours to judge.
                 Err(error) if !result_cache::seems_old(&path) => {
                     let is_ours = found.values().any(|it: &Network| result_cache::may_be_of(&it.config.network, &path));
@@ -113,8 +113,7 @@ impl Sweeper {
             if attachment.has_lost_netns() || (attachment.netns.is_none() && result_cache::seems_old(&path)) {
                 continue;
             }
-            let file = config.and_then(|config| json::parse(&STANDARD.decode(config).ok()?).ok());
-            let Some(config) = file.and_then(|file| ours(networks::our_plugin(&file).ok()?)) else { continue };
+            let Some(config) = config.filter(is_ours) else { continue };
             let network = found.entry(networks::key(&config)).or_insert(Network { config, running: Vec::new() });
             network.running.extend((!addresses.is_empty()).then_some(Attachment { fixed: addresses, ..attachment }));
         }
@@ -164,7 +163,11 @@ impl Sweeper {
 }
 
 /// Records what outlives pods and boots: the host's blocks, or its bridge's addresses.
-async fn record_shared(config: &Config, host: &Host) -> Result<(), Error> {
+async fn record_shared(config: &Config, host: &Host, is_idle: bool) -> Result<(), Error> {
+    if config.ipam.block_owner.is_some() && is_idle {
+        // Only that owner records the block, and its Node may no longer have it.
+        return NodeBlock::new(config, host)?.drop_lost_blocks().await;
+    }
     if config.ipam.block_owner.is_none() {
         match config.client()?.get_pool(&config.ipam.space, &config.ipam.pool).await {
             Ok(Some(_)) => {}

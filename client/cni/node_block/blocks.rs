@@ -13,7 +13,7 @@ use cidrd::{
 };
 
 use crate::{
-    config::{Config, ranges::has_room},
+    config::{Config, Mode, ranges::has_room},
     decide::{blocks_to_keep, holds_all},
     error::{Code, Error, warn},
     files::{self, Survive, digest},
@@ -51,8 +51,15 @@ impl<'a> Blocks<'a> {
         if !lost.is_empty() || self.config.ipam.block_owner.is_some() {
             return Ok(lost);
         }
-        let mut results = result_cache::read_all(network)?.into_iter();
-        let newest = results.find(|result| result.attachment.network == *network && result.attachment.has_netns());
+        // Under the same name, another plugin or mode may have served a subnet that many hosts share.
+        let is_from_own_block = |Config { ipam, .. }| {
+            ipam.mode == Mode::NodeBlock && ipam.block_owner.is_none() && ipam.space == self.config.ipam.space
+        };
+        let newest = result_cache::read_all(network)?.into_iter().find(|result| {
+            result.attachment.network == *network
+                && result.attachment.has_netns()
+                && result.our_config().is_some_and(is_from_own_block)
+        });
         Ok(newest.map(|result| result.subnets).unwrap_or_default())
     }
 
@@ -78,13 +85,15 @@ impl<'a> Blocks<'a> {
         }
     }
 
-    /// Like [`Self::confirm`], but it fails while the server is away. Returns what the owner holds.
-    pub async fn drop_lost(&self) -> Result<Option<Allocation>, Error> {
-        let (known, held) = (self.known()?, self.held_on_server().await?);
+    /// Like [`Self::confirm`], but it fails while the server is away.
+    pub async fn drop_lost(&self) -> Result<(), Error> {
+        // An ADD that is under way may have a block from the store that was lost.
+        drop(self.lock().await?);
+        let known = self.known()?;
         if !known.is_empty() {
-            self.update(known, held.as_ref()).await?;
+            self.update(known, self.held_on_server().await?.as_ref()).await?;
         }
-        Ok(held)
+        Ok(())
     }
 
     /// Brings the known blocks in line with what the server says that the owner holds.
@@ -125,8 +134,9 @@ impl<'a> Blocks<'a> {
         self.warn_of_other_pool(&allocation);
         let lost = self.lost()?;
         self.refuse_conflicts(&allocation, |block| Ok(!lost.contains(&block) && has_pods(block)?))?;
-        for block in allocation.blocks.iter().filter(|_| self.config.ipam.block_owner.is_some()) {
-            if !lost.contains(&block.cidr) && !has_pods(block.cidr)? {
+        for block in &allocation.blocks {
+            let is_regained = self.config.ipam.block_owner.is_none() && lost.contains(&block.cidr);
+            if !is_regained && !has_pods(block.cidr)? {
                 self.refuse_if_paused(block).await?;
             }
         }
@@ -135,18 +145,13 @@ impl<'a> Blocks<'a> {
 
     /// Makes sure that the server has the blocks that the host last served from, even if no pod runs. Returns them.
     pub async fn adopt(&self) -> Result<Vec<Cidr>, Error> {
-        // An ADD that is under way may have a block from the store that was lost.
-        drop(self.lock().await?);
-        if self.known()?.is_empty() && self.to_regain()?.is_empty() {
-            return Ok(Vec::new());
-        }
-        let held = self.drop_lost().await?;
+        self.drop_lost().await?;
         let _lock = self.lock().await?;
         let last = Some(self.known()?).filter(|known| !known.is_empty()).map_or_else(|| self.to_regain(), Ok)?;
         if last.is_empty() {
             return Ok(last);
         }
-        let allocation = match held {
+        let allocation = match self.held_on_server().await? {
             Some(held) if holds_all(&held, &last) => held,
             Some(held) => {
                 let (last, held) = (listed(&last), listed(held.cidrs()));
@@ -161,7 +166,12 @@ impl<'a> Blocks<'a> {
             None => self.adopt_if_free(&last).await?,
         };
         self.refuse_conflicts(&allocation, |_| Ok(false))?;
-        self.start_using(&allocation)
+        // A restored record may show another owner's block as this one's again, so `get` decides when to go back to it.
+        if self.config.ipam.block_owner.is_some() {
+            Ok(allocation.cidrs().collect())
+        } else {
+            self.start_using(&allocation)
+        }
     }
 
     /// The caller holds the lock.

@@ -45,7 +45,7 @@ impl<'a> NodeBlock<'a> {
     }
 
     pub async fn drop_lost_blocks(&self) -> Result<(), Error> {
-        self.blocks.drop_lost().await.map(drop)
+        self.blocks.drop_lost().await
     }
 
     async fn leases(&self) -> Result<Leases, Error> {

@@ -13,17 +13,27 @@ impl Blocks<'_> {
     /// Fails unless a new pod may have an address in these blocks.
     pub async fn check_against(&self, live: Option<LiveNode>, blocks: &[Cidr]) -> Result<(), Error> {
         let Some(node) = &self.config.node else { return Ok(()) };
-        if let Some(live) = live.as_ref().filter(|_| self.owner == node.owner()) {
-            let waiting = |block| format!("{:?} holds {block}, but the Node's podCIDRs do not have it", self.owner);
-            return live.lacks(blocks).map_or(Ok(()), |block| Err(Error::new(Code::TryAgainLater, waiting(block))));
+        let own_node = live.as_ref().filter(|_| self.owner == node.owner());
+        if let Some(block) = own_node.and_then(|live| live.lacks(blocks)) {
+            let problem = format!("{:?} holds {block}, but the Node's podCIDRs do not have it", self.owner);
+            return Err(Error::new(Code::TryAgainLater, problem));
         }
-        let wanted =
-            Confirmation { boot: self.host.boot.clone(), node_uid: live.map(|it| it.uid), blocks: blocks.into() };
+        let node_uid = live.as_ref().map(|it| it.uid.clone());
+        let wanted = Confirmation { boot: self.host.boot.clone(), node_uid, blocks: blocks.into() };
         let path = self.known.with_extension("confirmed");
         if files::read::<Confirmation>(&path).ok().flatten().is_some_and(|earlier| earlier.covers(&wanted)) {
             return Ok(());
         }
         let _lock = self.lock().await?;
+        // The Node's podCIDRs are proof enough, also for the static pods that come later.
+        if own_node.is_none() {
+            self.confirm_with_server(&wanted).await?;
+        }
+        files::write(&path, &wanted, Survive::Kill)
+    }
+
+    async fn confirm_with_server(&self, wanted: &Confirmation) -> Result<(), Error> {
+        let blocks = &wanted.blocks;
         let lost = || Error::new(Code::TryAgainLater, format!("{:?} no longer holds {}", self.owner, listed(blocks)));
         let held = self.held_on_server().await?.filter(|held| holds_all(held, blocks)).ok_or_else(lost)?;
         for block in &held.blocks {
@@ -35,6 +45,6 @@ impl Blocks<'_> {
             request.labels = Some(labels);
             self.config.client()?.update_allocation(request).await?;
         }
-        files::write(&path, &wanted, Survive::Kill)
+        Ok(())
     }
 }

@@ -73,7 +73,7 @@ impl Keys {
             self.fetches.send_modify(|fetches| fetches.ended = fetches.begun);
             if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
                 let (source, kept) = (&self.source, self.current.borrow().count());
-                tracing::warn!(issuer, kept, "cannot read an issuer's keys from {source}: {cause}");
+                tracing::warn!(issuer, kept, "got none of an issuer's keys from {source}: {cause}");
             }
             let pause = match (&self.source, &failure) {
                 (Source::File(_), _) => LEAST_PAUSE,

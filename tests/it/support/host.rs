@@ -13,7 +13,7 @@ use super::{
 pub struct Host {
     pub network: Network,
     pub daemon: Process,
-    flags: String,
+    pub flags: String,
 }
 
 impl Host {
@@ -46,10 +46,12 @@ impl Host {
             "daemon {flags} --cluster-dir {dir}/cluster --token-file {dir}/token --service-account-dir {dir}/account \
              --data-dir {dir}/data"
         );
-        Process::spawn(&mut match &*network.mounts {
+        let mut command = match &*network.mounts {
             "" => words(PLUGIN, &line),
             mounts => words("unshare", &format!("--mount sh -ec '{mounts}; exec {PLUGIN} {line}'")),
-        })
+        };
+        // The tests may themselves run in a pod.
+        Process::spawn(command.env_remove("KUBERNETES_SERVICE_HOST"))
     }
 
     pub async fn wait_for_daemon(&self) {
