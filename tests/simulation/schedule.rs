@@ -186,15 +186,15 @@ impl<'a> Schedule<'a> {
             world.borrow().list("").into_iter().filter(|it| it.uid.is_none() && !it.owner.starts_with("cni"));
         reservations.for_each(|held| drop(world.borrow_mut().ledger.release(&now(), &ReleaseRequest::of(&held))));
 
-        for _ in 0..3 {
+        for _ in 0..4 {
             self.restart(0);
-            // A patch that may have landed is recorded in a new store, even over another Node's grant. Both then wait
-            // with CIDRConflict, until the operator releases one.
+            // Two Nodes can be recorded with one block: by mistaken reservations, or in a new store by a patch that may
+            // have landed. Both then wait with CIDRConflict, until the operator releases one.
             let waits = |held: &Allocation| {
                 world.borrow().nodes.values().any(|node| node_owner(&node.name) == held.owner && node.blocks.is_empty())
             };
             let in_conflict = world.borrow().list("node/").into_iter().find(|it| it.blocks[0].conflict && waits(it));
-            if let Some(held) = in_conflict.filter(|_| self.loses_the_store) {
+            if let Some(held) = in_conflict {
                 simulation.count("a conflict that the operator ended");
                 world.borrow_mut().ledger.release(&now(), &ReleaseRequest::of(&held));
                 self.restart(0);

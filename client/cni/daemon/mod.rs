@@ -37,6 +37,8 @@ use crate::{
     files::{self, Survive},
 };
 
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
 #[derive(clap::Args)]
 pub struct Flags {
     /// As the agent has it
@@ -97,7 +99,7 @@ async fn serve_plugin(flags: &Flags) -> anyhow::Result<()> {
     let (relay, objects) = (Arc::new(Relay::default()), Arc::new(Objects::new(flags)));
     let sockets = [node::server_socket(&flags.data_dir), node::api_socket(&flags.data_dir)];
     let (mut known, mut listeners) = (None, JoinSet::new());
-    loop {
+    let mut round = async || {
         let cluster = ClusterDir::read(&flags.cluster_dir)?;
         let (cluster_id, name, pool) = (cluster.id.clone(), flags.node_name.clone(), flags.node_pool.clone());
         Node { cluster: flags.cluster_name.clone(), cluster_id, name, pool }.write(&flags.data_dir)?;
@@ -111,6 +113,14 @@ async fn serve_plugin(flags: &Flags) -> anyhow::Result<()> {
             let (relay, objects) = (relay.clone(), objects.clone());
             listeners.spawn(accept(bind(&sockets[0])?, move |socket| relay.clone().serve(socket)));
             listeners.spawn(accept(bind(&sockets[1])?, move |socket| objects.clone().serve(socket)));
+        }
+        anyhow::Ok(())
+    };
+    loop {
+        // A wipe or a change of the ConfigMap can come in the middle of a round, and then fails only that one.
+        if round().await.is_err() {
+            sleep(RETRY_PAUSE).await;
+            round().await?;
         }
         sleep(flags.interval.min(Duration::from_secs(1))).await;
     }
@@ -126,7 +136,7 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(listener: UnixListener,
     loop {
         match listener.accept().await {
             Ok((socket, _)) => drop(tokio::spawn(serve(socket))),
-            Err(_) => sleep(Duration::from_millis(250)).await,
+            Err(_) => sleep(RETRY_PAUSE).await,
         }
     }
 }
