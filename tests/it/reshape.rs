@@ -149,7 +149,10 @@ async fn a_reservation_becomes_a_pool_or_stays_as_it_was() {
     }
     assert_eq!(server.held_by("planned").await, "10.0.0.0/16");
     server.ctl("pool create site --from-reservation planned").ok();
-    assert_eq!(shape(&server).await, "site<top top cni/host/block<top in-use<top");
+    assert_eq!(
+        shape(&server).await,
+        "site<top top cni/host/block<top in-cluster/east/a<top in-use<top whereabouts/a<top"
+    );
     assert_mentions(server.ctl("allocate first --pool site").ok(), &["10.0.0.0/24"]);
 }
 
