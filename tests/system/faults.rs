@@ -13,7 +13,7 @@ use crate::{
     operator::{Reservation, STRAY_BLOCK},
     oracle::{Breach, Held},
     runtime::{Mishap, Network},
-    site::Site,
+    site::{NODES, Site},
     system::{System, millis},
 };
 
@@ -267,12 +267,17 @@ impl System {
             }
             OfHost::NodeRecreated => {
                 let node = host.node.borrow().clone();
+                let earlier = site.get(NODES, &node.name).await["spec"]["podCIDR"].take();
                 site.delete_node(oracle, &node).await;
                 let keeps_daemon = random.bool();
                 if !keeps_daemon {
                     host.daemon.kill();
                 }
                 sleep(outage(random)).await;
+                // Unless someone takes it meanwhile, the new Node gets the same block. The operator releases this later.
+                if let Some(block) = earlier.as_str().filter(|_| random.u8(..4) > 0) {
+                    self.ctl(&format!("allocate kept/{} --pool pods --cidr {block}", oracle.next_serial())).await;
+                }
                 host.node.replace(site.create_node(oracle, &host.name, true).await);
                 host.admit_pods(oracle);
                 // A host that cannot reach the server serves from the blocks that it knows.
