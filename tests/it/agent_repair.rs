@@ -19,8 +19,8 @@ async fn nodes_churn_through_256_blocks() {
     let (cluster, server) = tokio::join!(Cluster::start(), Server::start(""));
     let flags = "--cluster-cidr 10.0.0.0/16";
     let mut agent = cluster.agent(&server, flags);
-    let names = |round: usize| (0..200).map(move |at| format!("node-{round}-{at}"));
-    for round in 0..std::env::var("CIDRD_CHURN_ROUNDS").map_or(5, |text| text.parse().unwrap()) {
+    let names = |round: u64| (0..200).map(move |at| format!("node-{round}-{at}"));
+    for round in 0..crate::support::setting("CIDRD_CHURN_ROUNDS", 5) {
         cluster.join_all(names(round)).await;
         let is_down = round % 7 == 3;
         if is_down {

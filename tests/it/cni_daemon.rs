@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
 use crate::{
@@ -127,10 +126,8 @@ async fn a_cached_result_keeps_an_address_and_brings_it_back_when_all_else_is_lo
     host.network.mount_results();
     host.restart_daemon().await;
     let cache = |sandbox, address| {
-        let path = host.network.cache(sandbox, json!({"ips": [{"address": address}]}));
-        let mut cached: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-        cached["config"] = STANDARD.encode(json!({"name": "net", "plugins": [host.network.config]}).to_string()).into();
-        fs::write(path, cached.to_string()).unwrap();
+        let config = json!({"name": "net", "plugins": [host.network.config]});
+        host.network.cache_with(sandbox, json!({"ips": [{"address": address}]}), &config, None);
     };
     cache("cached", host.add("cached", ""));
     host.add("dead", "");

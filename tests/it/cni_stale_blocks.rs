@@ -2,14 +2,15 @@
 
 use std::fs;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{
     pki::Authority,
     plugin::{self, Network, addresses, assert_error},
     site::{self, Site},
 };
+
+const LIVE_NETNS: Option<&str> = Some("/proc/self/ns/net");
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs kube-apiserver; run tests/run"]
@@ -99,14 +100,6 @@ async fn pods_start_in_a_nodes_block_while_the_servers_host_is_down() {
     assert_eq!(addresses(host.try_add_on(&network, "b", "")), "10.3.7.4/24");
 }
 
-/// As a runtime caches the result of a pod that runs.
-fn cache_running(network: &Network, result: Value, config: &Value) {
-    let path = network.cache("live", result);
-    let mut cached: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    (cached["netns"], cached["config"]) = ("/proc/self/ns/net".into(), STANDARD.encode(config.to_string()).into());
-    fs::write(path, cached.to_string()).unwrap();
-}
-
 #[tokio::test]
 #[ignore = "needs root; run tests/run"]
 async fn a_subnet_that_was_served_in_another_way_is_not_taken_for_the_hosts_block() {
@@ -115,7 +108,7 @@ async fn a_subnet_that_was_served_in_another_way_is_not_taken_for_the_hosts_bloc
     network.mount_results();
     server.ctl("pool update node-block --paused").ok();
     for earlier in [network.with("ipam type", "whereabouts"), network.with("ipam mode", "cluster-wide")] {
-        cache_running(&network, json!({"ips": [{"address": "192.168.8.7/24"}]}), &earlier.config);
+        network.cache_with("live", json!({"ips": [{"address": "192.168.8.7/24"}]}), &earlier.config, LIVE_NETNS);
         assert_error(network.call("ADD", "new"), 11, "paused");
         assert!(server.held().await.is_empty());
     }
@@ -127,7 +120,7 @@ async fn a_running_pod_brings_back_a_block_that_both_the_host_and_the_server_hav
     let mut server = plugin::server("").await;
     let (backup, mut network) = (server.ctl("export").ok(), Network::new(&server, "node-block"));
     network.mount_results();
-    cache_running(&network, network.call("ADD", "live").json(), &network.config);
+    network.cache_with("live", network.call("ADD", "live").json(), &network.config, LIVE_NETNS);
 
     fs::remove_dir_all(network.data_dir()).unwrap();
     server.lose_everything().await;

@@ -31,13 +31,10 @@ use crate::{
     oracle::Breach,
     run::{Deck, run},
     setup::{Setup, Store},
+    support::setting,
 };
 
 const HARMS: [Harm; 5] = [Harm::Kill, Harm::Stop, Harm::Pause, Harm::CutOff, Harm::ExpiredToken];
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect(name))
-}
 
 fn deck<F>(kind: fn(F) -> Fault, faults: impl IntoIterator<Item = F>, pause: u64) -> Deck {
     Deck { faults: faults.into_iter().map(kind).collect(), pause }

@@ -92,15 +92,17 @@ impl Sweeper {
 
     /// Those that use the daemon. The runtime's cache shows them even if `dataDir` was wiped.
     fn networks(&self, host: Option<&Host>, errors: &mut Vec<Error>) -> Vec<Network> {
-        let is_ours = |config: &Config| config.node.is_some() && config.ipam.data_dir == self.data_dir;
+        let uses_this_daemon = |config: &Config| config.node.is_some() && config.ipam.data_dir == self.data_dir;
         let mut found = BTreeMap::new();
         let remembered = host.map(networks::remembered).transpose().map_err(|error| errors.push(error));
-        for config in remembered.into_iter().flatten().flatten().filter_map(|it| Config::new(it).ok()).filter(is_ours) {
+        for config in
+            remembered.into_iter().flatten().flatten().filter_map(|it| Config::new(it).ok()).filter(uses_this_daemon)
+        {
             found.insert(networks::key(&config), Network { config, running: Vec::new() });
         }
         for path in result_cache::usual_files().map_err(|error| errors.push(error)).into_iter().flatten() {
-            let (config, CachedResult { attachment, addresses, .. }) = match result_cache::read(&path) {
-                Ok(Some(cached)) => (cached.our_config(), cached),
+            let cached = match result_cache::read(&path) {
+                Ok(Some(cached)) => cached,
                 // What a power cut left is no running pod's, and another plugin's is not ours to judge.
                 Err(error) if !result_cache::seems_old(&path) => {
                     let is_ours = found.values().any(|it: &Network| result_cache::may_be_of(&it.config.network, &path));
@@ -110,10 +112,13 @@ impl Sweeper {
                 _ => continue,
             };
             // A namespace that exists shows a running pod, whatever the clock has done.
-            if attachment.has_lost_netns() || (attachment.netns.is_none() && result_cache::seems_old(&path)) {
+            if cached.attachment.has_lost_netns()
+                || (cached.attachment.netns.is_none() && result_cache::seems_old(&path))
+            {
                 continue;
             }
-            let Some(config) = config.filter(is_ours) else { continue };
+            let Some(config) = cached.our_config().filter(uses_this_daemon) else { continue };
+            let CachedResult { attachment, addresses, .. } = cached;
             let network = found.entry(networks::key(&config)).or_insert(Network { config, running: Vec::new() });
             network.running.extend((!addresses.is_empty()).then_some(Attachment { fixed: addresses, ..attachment }));
         }

@@ -24,7 +24,7 @@ use self::{
     on_sled::OnSled,
     program::Program,
 };
-use crate::support::becomes;
+use crate::support::{becomes, setting};
 
 trait Site {
     type Fault: Copy + Debug;
@@ -34,10 +34,6 @@ trait Site {
     fn casualty(&mut self) -> Option<String>;
     /// Returns once the cause is gone again.
     async fn inject(&mut self, fault: Self::Fault, random: &mut Rng, recorder: &Recorder);
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect(name))
 }
 
 fn save(history: &History, name: &str, seed: u64) {

@@ -88,3 +88,8 @@ pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
         assert!(text.contains(part), "expected {part:?} in:\n{text}");
     }
 }
+
+/// A number from the environment, by which a run by hand is made longer or given another seed.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+}

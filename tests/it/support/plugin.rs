@@ -6,6 +6,7 @@ use std::{
     process::Command,
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -87,6 +88,14 @@ impl Network {
         fs::create_dir_all(self.results()).unwrap();
         fs::write(&path, cached.to_string()).unwrap();
         path
+    }
+
+    /// Likewise, with the configuration that the result came from, and any namespace.
+    pub fn cache_with(&self, container: &str, result: Value, config: &Value, netns: Option<&str>) {
+        let path = self.cache(container, result);
+        let mut cached: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        (cached["config"], cached["netns"]) = (STANDARD.encode(config.to_string()).into(), netns.into());
+        fs::write(path, cached.to_string()).unwrap();
     }
 
     /// Has the plugin find [`Self::results`] in the usual place. It needs root.
